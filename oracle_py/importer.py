@@ -1,0 +1,42 @@
+"""Imports the oracle from the sources that the binary carries, so that no checkout is needed."""
+
+import gc
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.sources = sources
+
+    def get_filename(self, fullname: str) -> str:
+        stem = fullname.replace(".", "/")
+        return f"{stem}.py" if f"{stem}.py" in self.sources else f"{stem}/__init__.py"
+
+    def get_data(self, path: str) -> bytes:
+        if path not in self.sources:
+            raise OSError(path)
+        return self.sources[path].encode()
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return importlib.util.spec_from_loader(fullname, self) if self.get_filename(fullname) in self.sources else None
+
+
+def root(sources: dict[str, str]) -> Any:
+    # Idle torch threads would otherwise spin on the cores that the port needs next.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    # Results go to stdout, so nothing that a library prints may.
+    sys.stdout = sys.stderr
+    sys.meta_path.insert(0, Embedded(sources))
+    # The imports make a million objects that all live on; collecting among them only costs time.
+    gc.disable()
+    try:
+        return importlib.import_module("parity_oracle.bridge").Root()
+    finally:
+        gc.freeze()
+        gc.enable()

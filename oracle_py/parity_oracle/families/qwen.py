@@ -1,0 +1,85 @@
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..taps import Tap
+from .base import Family
+
+
+def grid_of(inputs: dict[str, Any]) -> Tensor | None:
+    grid: Tensor | None = inputs.get("image_grid_thw", inputs.get("video_grid_thw"))
+    return grid
+
+
+def _vision_utils() -> Any:
+    """Imported late, so that traces also work with an older transformers that lacks it."""
+    return importlib.import_module("transformers.vision_utils")
+
+
+def frame_bounds(grid: Tensor) -> Tensor:
+    bounds: Tensor = _vision_utils().get_vision_cu_seqlens(grid)
+    return bounds
+
+
+def window_plan(tower: Any, grid: Tensor) -> tuple[Tensor, Tensor]:
+    """`window_index` and `cu_window_seqlens`, by the function that the tower itself calls."""
+    index, bounds = _vision_utils().get_vision_window_index(grid, tower.spatial_merge_size, tower.window_size, tower.patch_size)
+    return index, bounds
+
+
+def rope_tap(blocks: str) -> Tap:
+    select, depends = "argument.position_embeddings", ("grid", "window_index")
+    return Tap("vision.rope", f"{blocks}.0", select, substitute=False, depends=depends, dtype=torch.float32)
+
+
+class PackedTower(Family):
+    """A family whose tower is Qwen's: the patches of all pictures in one sequence."""
+
+    tower = "model.visual"
+    vision_layers = "model.visual.blocks"
+    plan_stages: tuple[str, ...] = ("grid", "window_index", "cu_window_seqlens", "cu_seqlens")
+
+    def plan(self, inputs: dict[str, Any]) -> list[Tensor]:
+        grid = grid_of(inputs)
+        assert grid is not None
+        windows = window_plan(self.oracle.modules[self.tower], grid) if "window_index" in self.plan_stages else ()
+        return [grid, *windows, frame_bounds(grid)]
+
+    def vision_taps(self, inputs: dict[str, Any]) -> list[Tap]:
+        blocks, order = self.vision_layers, ("grid", "window_index")
+        full = getattr(self.oracle.modules[self.tower], "fullatt_block_indexes", range(self.depth(blocks)))
+        taps = [
+            rope_tap(blocks),
+            Tap("vision.embed", f"{blocks}.0", "input", depends=order),
+        ]
+        for at in range(self.depth(blocks)):
+            segments = "cu_seqlens" if at in full else "cu_window_seqlens"
+            taps.append(Tap(f"vision.layer.{at}", f"{blocks}.{at}", depends=(*order, "vision.rope", segments)))
+        return [*taps, *self.merger_taps(), Tap("vision.features", self.tower, "pooler_output", depends=order)]
+
+    def merger_taps(self) -> list[Tap]:
+        return [Tap("vision.merger", f"{self.tower}.merger")]
+
+
+class Qwen25(PackedTower):
+    model_class = "Qwen2_5_VLForConditionalGeneration"
+    text_layers = "model.language_model.layers"
+
+    def _rope_index(self, inputs: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        if grid_of(inputs) is None:
+            return torch.arange(inputs["input_ids"].shape[1]).expand(3, 1, -1), None
+        positions, delta = self.model.model.get_rope_index(**inputs)
+        return positions, delta
+
+    def positions(self, inputs: dict[str, Any]) -> Tensor:
+        return self._rope_index(inputs)[0][:, 0]
+
+    def before_step(self, inputs: dict[str, Any]) -> None:
+        self.model.model.rope_deltas = self._rope_index(inputs)[1]
+
+
+class Qwen2(Qwen25):
+    model_class = "Qwen2VLForConditionalGeneration"
+    plan_stages = ("grid", "cu_seqlens")

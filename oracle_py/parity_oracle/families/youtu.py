@@ -1,0 +1,99 @@
+"""Youtu-VL. transformers has no such model, so the oracle is assembled, or is the checkpoint's own code."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import loading
+from ..processing import Request, run_processor
+from ..taps import Tap, View
+from .base import Family, Options
+from .qwen import PackedTower, frame_bounds, rope_tap, window_plan
+from .youtu_assembly import assemble
+from .youtu_processor import YoutuProcessor
+
+
+class YoutuVL(PackedTower):
+    origin = "assembled"
+    tower = "visual"
+    vision_layers = "visual.blocks"
+    text_layers = "text.model.layers"
+    head = "text.lm_head"
+
+    def __new__(cls, folder: str, options: Options) -> Any:
+        remote = options.trust_remote_code and loading.read_config(folder).get("auto_map")
+        return RemoteYoutuVL(folder, options) if remote else super().__new__(cls)
+
+    def load_model(self, folder: str) -> Any:
+        return assemble(folder, self.options.attention)
+
+    def load_processor(self, folder: str) -> Any:
+        return YoutuProcessor(folder, self.options.max_patches)
+
+    def merger_taps(self) -> list[Tap]:
+        return [Tap("vision.norm", "visual.merger.post_layernorm"), Tap("vision.merger", "visual.merger")]
+
+
+@dataclass
+class InWindowOrder(View):
+    """The published code restores the order before its last norm; the stages are in window order."""
+
+    window_index: Tensor | None = None
+
+    def show(self, own: Tensor) -> Tensor:
+        rows = own.reshape(-1, own.shape[-1])
+        if self.window_index is None:
+            return rows
+        return rows.reshape(len(self.window_index), -1)[self.window_index].reshape(rows.shape)
+
+    def restore(self, own: Tensor, port: Tensor) -> Tensor:
+        if self.window_index is not None:
+            port = port.reshape(len(self.window_index), -1)[self.window_index.argsort()]
+        return port.reshape(own.shape)
+
+
+class RemoteYoutuVL(Family):
+    """Finds its stages by the paths that the published weight names give."""
+
+    origin = "remote code"
+    vision_layers = "siglip2.vision_model.encoder.layers"
+    text_layers = "model.layers"
+    plan_stages = PackedTower.plan_stages
+
+    def load_model(self, folder: str) -> Any:
+        config = loading.read_config(folder)["vision_config"]
+        sizes = {name: config[name] for name in ("window_size", "patch_size")}
+        self.geometry = SimpleNamespace(spatial_merge_size=config.get("spatial_merge_size", 2), **sizes)
+        model_class = loading.own_model_class(folder, trust_remote_code=True)
+        return loading.load(model_class, folder, self.options.dtype, trust_remote_code=True)
+
+    def load_processor(self, folder: str) -> Any:
+        return YoutuProcessor(folder, self.options.max_patches)
+
+    def run_processor(self, processor: Any, request: Request) -> dict[str, Any]:
+        """The published forward takes SigLIP2's arguments."""
+        inputs = run_processor(processor, request)
+        if "image_grid_thw" in inputs:
+            inputs["spatial_shapes"] = inputs.pop("image_grid_thw")[:, 1:]
+            inputs["pixel_values"] = inputs["pixel_values"][None]
+            inputs["pixel_attention_mask"] = torch.ones(inputs["pixel_values"].shape[:2], dtype=torch.int32)
+        return inputs
+
+    def plan(self, inputs: dict[str, Any]) -> list[Tensor]:
+        grid = torch.nn.functional.pad(inputs["spatial_shapes"], (1, 0), value=1)
+        return [grid, *window_plan(self.geometry, grid), frame_bounds(grid)]
+
+    def vision_taps(self, inputs: dict[str, Any]) -> list[Tap]:
+        layers, depends = self.vision_layers, (*self.plan_stages, "vision.rope")
+        rows, ordered = InWindowOrder(), InWindowOrder(self.plan(inputs)[1] if inputs else None)
+        return [
+            rope_tap(layers),
+            Tap("vision.embed", f"{layers}.0", "input", view=rows, depends=depends[:2]),
+            *(Tap(f"vision.layer.{at}", f"{layers}.{at}", view=rows, depends=depends) for at in range(self.depth(layers))),
+            Tap("vision.norm", "siglip2.vision_model.post_layernorm", view=ordered, depends=depends[:2]),
+            Tap("vision.merger", "merger", view=ordered, depends=depends[:2]),
+            Tap("vision.features", "merger", view=rows, depends=depends[:2]),
+        ]

@@ -1,0 +1,75 @@
+"""Loads a checkpoint with eager attention, and refuses one that transformers would fill in at random."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .errors import InputError
+from .instrument import Instrumented
+
+
+def read_config(folder: str) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    return config
+
+
+def own_model_class(folder: str, trust_remote_code: bool) -> Any:
+    """The class that the checkpoint names: its own code, if trusted, or transformers'."""
+    config = read_config(folder)
+    remote = [name for name in config.get("auto_map") or () if name.startswith("AutoModel")]
+    if remote and trust_remote_code:
+        return getattr(transformers, max(remote, key=len))
+    for name in config.get("architectures") or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    if config.get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.AutoModel
+    if remote:
+        raise InputError("the checkpoint has modelling code of its own. Read it, then pass --trust-remote-code.")
+    raise InputError(
+        f"transformers {transformers.__version__} has no model of type `{config.get('model_type')}`. "
+        "Pick an environment that has it with --python."
+    )
+
+
+def refuse_missing(names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        raise InputError(
+            f"the checkpoint lacks {', '.join(sorted(names)[:4])}{more}, which transformers would fill at random. "
+            "Download it again, or mend its config."
+        )
+
+
+def load(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> Any:
+    options.setdefault("attn_implementation", "eager")
+    model, info = model_class.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, local_files_only=True, **options
+    )
+    mismatched = [f"{entry[0]} in the shape that its config gives" for entry in info["mismatched_keys"]]
+    refuse_missing([*info["missing_keys"], *mismatched])
+    return model.eval()
+
+
+def lay_over(oracle: Instrumented, tensors: dict[str, Tensor]) -> None:
+    """Names are the model's own or the checkpoint's, which differ only in what they start with."""
+    parameters = dict(oracle.model.named_parameters(remove_duplicate=False))
+    for name, tensor in tensors.items():
+        parts = name.split(".")
+        for start in range(min(3, max(1, len(parts) - 1))):
+            ending = "." + ".".join(parts[start:])
+            found = [name] if name in parameters else [own for own in parameters if f".{own}".endswith(ending)]
+            fitting = [own for own in found if parameters[own].shape == tensor.shape]
+            if found:
+                break
+        if len(fitting) != 1 or not tensor.is_floating_point():
+            shapes = ", ".join(f"{own} {list(parameters[own].shape)}" for own in found) or "no parameter"
+            raise InputError(
+                f"--weights: `{name}` {list(tensor.shape)} matches {shapes}. Give dequantised float weights, "
+                "each with the name and shape of one parameter."
+            )
+        oracle.weights.overlay[id(parameters[fitting[0]])] = tensor

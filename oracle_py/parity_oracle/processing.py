@@ -1,0 +1,102 @@
+"""A request through transformers' own processor, with the resized pixels caught on their way."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import PIL.ImageSequence
+import torch
+from torch import Tensor
+from transformers.image_utils import load_image
+
+# Parity has refused anything over its own limit before the oracle sees it.
+PIL.Image.MAX_IMAGE_PIXELS = None
+
+
+@dataclass
+class Request:
+    # The messages with their content as lists of parts, and as plain text.
+    conversation: list[dict[str, Any]]
+    plain_conversation: list[dict[str, Any]]
+    pictures: list[bytes]
+    video: list[bytes]
+    fps: float
+    patch_cap: int | None = None
+    apply_exif: bool = True
+
+    def _rgb(self, picture: PIL.Image.Image) -> Any:
+        return load_image(picture) if self.apply_exif else picture.convert("RGB")
+
+    def images(self) -> list[Any]:
+        return [self._rgb(PIL.Image.open(io.BytesIO(file))) for file in self.pictures]
+
+    def frames(self) -> Any:
+        files = (PIL.Image.open(io.BytesIO(file)) for file in self.video)
+        return np.stack([np.asarray(self._rgb(frame)) for file in files for frame in PIL.ImageSequence.Iterator(file)])
+
+
+@dataclass
+class Processed:
+    inputs: dict[str, Any]
+    # `[.., 3, height, width]` as they went to be normalised, in order.
+    resized: list[Tensor] = field(default_factory=list)
+
+
+def run_processor(processor: Any, request: Request) -> dict[str, Any]:
+    """What `apply_chat_template(tokenize=True)` does, with the media given as files' bytes."""
+    if not hasattr(processor, "tokenizer"):
+        return _text_or_image_only(processor, request)
+    prompt = processor.apply_chat_template(request.conversation, add_generation_prompt=True, tokenize=False)
+    options: dict[str, Any] = {"return_tensors": "pt"}
+    if processor.tokenizer.bos_token and prompt.startswith(processor.tokenizer.bos_token):
+        options["add_special_tokens"] = False
+    if request.pictures:
+        options |= {"images": [request.images()], "images_kwargs": {"disable_grouping": True}}
+    if request.patch_cap:
+        options["max_image_patches"] = request.patch_cap
+    if request.video:
+        frames = request.frames()
+        metadata = {"fps": request.fps, "total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
+        options |= {"videos": [frames], "videos_kwargs": {"video_metadata": [metadata], "do_sample_frames": False}}
+    inputs = processor(text=[prompt], **options)
+    return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+
+
+def _text_or_image_only(processor: Any, request: Request) -> dict[str, Any]:
+    if not hasattr(processor, "encode"):
+        return dict(processor(images=request.images(), return_tensors="pt"))
+    if processor.chat_template:
+        messages = request.plain_conversation
+        return dict(processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True))
+    return dict(processor("\n".join(message["content"] for message in request.plain_conversation), return_tensors="pt"))
+
+
+def media_processor(processor: Any, request: Request) -> Any:
+    return processor.video_processor if request.video else processor.image_processor
+
+
+def process(
+    processor: Any,
+    request: Request,
+    run: Callable[[Any, Request], dict[str, Any]],
+    resized: list[Tensor] | None = None,
+) -> Processed:
+    """With `resized`, those pixels are normalised in place of the processor's own."""
+    if not (request.pictures or request.video):
+        return Processed(run(processor, request))
+    media, seen = media_processor(processor, request), []
+    normalise = type(media).rescale_and_normalize
+
+    def watched(self: Any, images: Tensor, *args: Any, **kwargs: Any) -> Any:
+        seen.append(images if resized is None else resized[len(seen)].reshape(images.shape))
+        # The fused constants are cached on first use, in whatever precision that had.
+        self._fuse_mean_std_and_rescale_factor.cache_clear()
+        return normalise(self, seen[-1], *args, **kwargs)
+
+    with patch.object(type(media), "rescale_and_normalize", watched), torch.no_grad():
+        return Processed(run(processor, request), seen)

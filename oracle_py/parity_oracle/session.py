@@ -1,0 +1,109 @@
+"""Advances the truth, the baseline and the chained pass together, one stage at a time."""
+
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .passes import MixedPrecision, Offer, Pass, Script
+from .precision import Precision, truth_for
+
+
+class _ClosedError(BaseException):
+    """Unwinds a paused pass. Not an `Exception`, so that no model's handler swallows it."""
+
+
+class Paused:
+    """A pass on a thread of its own, which runs only while its caller waits for it."""
+
+    def __init__(self, make: Callable[[Callable[[Offer], Tensor | None]], Pass], takes_port: bool) -> None:
+        self.run = make(self._pause)
+        self._takes_port = takes_port
+        self._offers: queue.SimpleQueue[Offer | BaseException | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Tensor | _ClosedError | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._main, daemon=True)
+
+    def _pause(self, offer: Offer) -> Tensor | None:
+        self._offers.put(offer)
+        answer = self._answers.get()
+        if isinstance(answer, _ClosedError):
+            raise answer
+        return answer
+
+    def _main(self) -> None:
+        try:
+            self.run.run()
+            self._offers.put(None)
+        except BaseException as error:
+            self._offers.put(error)
+
+    def advance(self, port: Tensor | None) -> Offer | None:
+        if self._thread.ident is None:
+            self._thread.start()
+        else:
+            self._answers.put(port if self._takes_port else None)
+        offer = self._offers.get()
+        if isinstance(offer, BaseException):
+            raise offer
+        return offer
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._answers.put(_ClosedError())
+            self._thread.join()
+
+
+class Session:
+    """The truth and the baseline go on from the port's tensors; the chained passes from their own."""
+
+    def __init__(
+        self, script: Script, dtype: torch.dtype, extras: list[str], mixed: MixedPrecision | None = None
+    ) -> None:
+        self.script = script
+        self.dtype = dtype
+        self.mixed = mixed or MixedPrecision()
+        # This step's port tensors, for a replay.
+        self.supplied: dict[str, Tensor] = {}
+        self.offers: dict[str, Offer] = {}
+        # The modules behind the current stage. A cache's are those of the stage before it.
+        self.span: list[str] = []
+        self._last_supplied: Tensor | None = None
+        own = Precision(dtype)
+        truth = truth_for(max([dtype, *self.mixed.modules.values()], key=lambda dtype: dtype.itemsize))
+
+        def paused(precision: Precision, takes_port: bool) -> Paused:
+            is_truth = precision == truth
+            mixed = None if is_truth else self.mixed
+            return Paused(lambda answer: Pass(script, precision, answer, is_truth=is_truth, mixed=mixed), takes_port)
+
+        optional = {"chained": own, "chained_truth": truth, "unquantised": replace(own, original_weights=True)}
+        self.passes = {"truth": paused(truth, True), "baseline": paused(own, True)}
+        self.passes |= {name: paused(optional[name], False) for name in extras}
+
+    def advance(self) -> dict[str, Offer]:
+        """Every pass's next stage. Empty when the script has ended."""
+        step = self.passes["truth"].run.step_index
+        offers = {name: paused.advance(self._last_supplied) for name, paused in self.passes.items()}
+        if step != self.passes["truth"].run.step_index and step >= 0:
+            self.supplied.clear()
+        self._last_supplied = None
+        stages = {offer and offer.tap.stage for offer in offers.values()}
+        if len(stages) != 1:
+            raise RuntimeError(f"the model takes another path in another precision: {stages}")
+        self.offers = {name: offer for name, offer in offers.items() if offer}
+        if self.offers:
+            truth = self.offers["truth"]
+            self.span = truth.span if truth.tap.module else truth.span or self.span
+        return self.offers
+
+    def supply(self, port: Tensor) -> None:
+        self._last_supplied = self.supplied[self.offers["truth"].tap.stage] = port
+
+    def close(self) -> None:
+        for paused in self.passes.values():
+            paused.close()
+        # Threads and passes refer to each other, so their tensors would wait for a collection.
+        self.passes, self.offers, self.supplied = {}, {}, {}

@@ -1,0 +1,107 @@
+"""What a pass stops at: a tensor of some module, and how it is shown to the judge."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class View:
+    """Shows a tensor as the model holds it."""
+
+    def show(self, own: Tensor) -> Tensor:
+        return own
+
+    def restore(self, own: Tensor, port: Tensor) -> Tensor:
+        """The port's tensor as the model would hold it."""
+        return port.reshape(own.shape)
+
+    def masked_rows(self, own: Tensor) -> Tensor | None:
+        """Which rows of the shown tensor are padding."""
+        return None
+
+
+class Rows(View):
+    """One row for each token or patch."""
+
+    def show(self, own: Tensor) -> Tensor:
+        return own.reshape(-1, own.shape[-1])
+
+
+@dataclass
+class NewCacheRows(View):
+    """One row for each token that this step cached, with the heads side by side."""
+
+    count: int
+
+    def show(self, own: Tensor) -> Tensor:
+        return own[0, :, -self.count :].transpose(0, 1).flatten(1)
+
+    def restore(self, own: Tensor, port: Tensor) -> Tensor:
+        new = port.reshape(self.count, own.shape[1], -1).transpose(0, 1)[None]
+        return torch.cat([own[:, :, : -self.count], new], dim=2)
+
+
+@dataclass(frozen=True)
+class Tap:
+    stage: str
+    module: str
+    # "output", "input", an index or field of the output, or "argument.NAME".
+    select: str = "output"
+    call: int = 0
+    view: View = field(default_factory=View)
+    # Positions and rotary tables are judged but never taken from the port.
+    substitute: bool = True
+    # The plans and tables that the oracle keeps its own of, so that a wrong one is inherited here.
+    depends: tuple[str, ...] = ()
+    # Set where every port computes the stage in this dtype, whatever its own.
+    dtype: torch.dtype | None = None
+
+    @property
+    def is_before_call(self) -> bool:
+        return self.select == "input" or self.select.startswith("argument.")
+
+
+@dataclass
+class Step:
+    """One forward call."""
+
+    inputs: dict[str, Any]
+    taps: list[Tap]
+    # By layer. `select` is the cache's attribute: "keys" or "values".
+    cache_taps: dict[int, list[Tap]] = field(default_factory=dict)
+
+
+def _first_key(value: Any) -> Any:
+    keys = value.keys() if isinstance(value, dict) else range(len(value))
+    return next((key for key in keys if isinstance(value[key], Tensor | tuple | list | dict)), None)
+
+
+def _key(value: Any, select: str) -> Any:
+    if select == "output":
+        return _first_key(value)
+    if select.isdigit():
+        keys = list(value.keys() if isinstance(value, dict) else range(len(value)))
+        return keys[int(select)] if int(select) < len(keys) else None
+    return select if isinstance(value, dict) and select in value else None
+
+
+def selected(value: Any, select: str) -> Tensor | None:
+    """The tensor that `select` names within a module's output."""
+    if isinstance(value, Tensor):
+        return value if select in ("output", "0") else None
+    key = _key(value, select) if isinstance(value, tuple | list | dict) else None
+    return None if key is None else selected(value[key], "output")
+
+
+def with_selected(value: Any, select: str, tensor: Tensor) -> Any:
+    """A copy of `value` with that tensor swapped."""
+    if isinstance(value, Tensor):
+        return tensor
+    key = _key(value, select)
+    swapped = with_selected(value[key], "output", tensor)
+    if isinstance(value, dict):
+        return type(value)(**{**value, key: swapped})
+    items = [*value[:key], swapped, *value[key + 1 :]]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

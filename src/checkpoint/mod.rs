@@ -1,0 +1,198 @@
+//! A checkpoint folder as people really have it. The port and the oracle both read through here,
+//! so a quirk of the files is mended once; what the values mean is for each of them to decide.
+
+mod config;
+mod hub;
+mod shards;
+mod text_config;
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+pub use config::Section;
+pub use hub::Needs;
+use rayon::prelude::*;
+use serde_json::{Value, json};
+pub use shards::Shards;
+use tempfile::TempDir;
+
+use crate::error::{Error, Result, refuse};
+use crate::files::{self, digest, folders, text};
+
+/// Besides weights, the files that can change a result.
+const SETTINGS_SUFFIXES: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".py", ".tiktoken"];
+
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    /// What the user called it: a folder, a hub id, or a fixture.
+    pub label: String,
+    /// The hub commit, where the folder is a snapshot in Hugging Face's cache.
+    pub revision: Option<String>,
+    pub config: Section,
+    /// The config as the oracle must get it, where transformers would misread the file.
+    mended_config: Option<Value>,
+    shards: OnceLock<Result<Shards>>,
+    /// Set for a fixture, whose weights are seeded and whose folder is removed with it.
+    pub scratch: Option<TempDir>,
+}
+
+impl Checkpoint {
+    /// Reads `config.json` and no weights.
+    pub fn open(folder: &Path, label: &str) -> Result<Self> {
+        let path = folder.join("config.json");
+        if !path.exists() {
+            refuse!(
+                "{} has no config.json. Name the folder that holds a Hugging Face checkpoint.",
+                folder.display()
+            );
+        }
+        let as_written = Section::new(path.display(), text::read_json(&path)?)?;
+        let mended_config = text_config::merged(&as_written)?;
+        let config =
+            mended_config.clone().map_or(Ok(as_written), |mended| Section::new(path.display(), mended))?;
+        let folder = folder.canonicalize().map_err(|cause| Error::reading(folder, cause))?;
+        let in_hub_cache = folder.parent().is_some_and(|parent| parent.ends_with("snapshots"));
+        let revision =
+            folder.file_name().filter(|_| in_hub_cache).map(|name| name.to_string_lossy().into_owned());
+        Ok(Self {
+            folder,
+            label: label.to_owned(),
+            revision,
+            config,
+            mended_config,
+            shards: OnceLock::new(),
+            scratch: None,
+        })
+    }
+
+    pub fn model_type(&self) -> Result<String> {
+        self.config.require("model_type")
+    }
+
+    /// The decoder's settings, nested or flat.
+    pub fn text_config(&self) -> Result<Section> {
+        if self.config.has("text_config") {
+            self.config.section("text_config")
+        } else {
+            Ok(self.config.clone())
+        }
+    }
+
+    pub fn has(&self, file: &str) -> bool {
+        self.folder.join(file).exists()
+    }
+
+    /// A JSON file's top object, which is empty if the checkpoint lacks the file.
+    pub fn settings(&self, file: &str) -> Result<Section> {
+        let path = self.folder.join(file);
+        Section::new(path.display(), if self.has(file) { text::read_json(&path)? } else { json!({}) })
+    }
+
+    /// A section of `processor_config.json` wins over a file of its own, as in transformers.
+    fn processor_settings(&self, section: &str, file: &str) -> Result<Option<Section>> {
+        let combined = self.settings("processor_config.json")?;
+        if combined.has(section) {
+            return combined.section(section).map(Some);
+        }
+        self.has(file).then(|| self.settings(file)).transpose()
+    }
+
+    pub fn image_processor(&self) -> Result<Section> {
+        self.processor_settings("image_processor", "preprocessor_config.json")?.ok_or_else(|| {
+            Error::Input(format!(
+                "{} has neither preprocessor_config.json nor an `image_processor` in processor_config.json. \
+                 Save the model's processor there.",
+                self.folder.display()
+            ))
+        })
+    }
+
+    pub fn video_processor(&self) -> Result<Section> {
+        self.processor_settings("video_processor", "video_preprocessor_config.json")?
+            .map_or_else(|| self.image_processor(), Ok)
+    }
+
+    pub fn chat_template(&self) -> Result<Option<String>> {
+        if self.has("chat_template.jinja") {
+            return text::read(&self.folder.join("chat_template.jinja")).map(Some);
+        }
+        for file in ["chat_template.json", "processor_config.json", "tokenizer_config.json"] {
+            let template = match self.settings(file)?.get("chat_template")? {
+                Some(Value::Array(named)) => named
+                    .into_iter()
+                    .find(|entry| entry["name"] == "default")
+                    .map(|entry| entry["template"].clone()),
+                other => other,
+            };
+            if let Some(Value::String(template)) = template {
+                return Ok(Some(template));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn shards(&self) -> Result<&Shards> {
+        if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| self.config.has(key)) {
+            let remedy = "use the original checkpoint, and judge a quantised port with --trace and --weights";
+            return Err(self
+                .config
+                .invalid(key, format_args!("the weights are quantised. {}: {remedy}", shards::SUPPORTED)));
+        }
+        self.shards.get_or_init(|| Shards::open(&self.folder)).as_ref().map_err(Error::clone)
+    }
+
+    fn settings_files(&self) -> Result<Vec<String>> {
+        let mut names = folders::entry_names(&self.folder)?;
+        names.retain(|name| {
+            SETTINGS_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) && self.folder.join(name).is_file()
+        });
+        Ok(names)
+    }
+
+    /// The SHA-256 of each file that a run reads.
+    pub fn file_hashes(&self) -> Result<BTreeMap<String, String>> {
+        let names = [self.settings_files()?, self.shards()?.files.clone()].concat();
+        names
+            .into_par_iter()
+            .map(|name| digest::of_file(&self.folder.join(&name)).map(|hash| (name, hash)))
+            .collect()
+    }
+
+    /// The same checkpoint as transformers can read it: links to the weights, a true index, plain
+    /// UTF-8, and the chat template where processors look first.
+    pub fn clean_copy(&self) -> Result<TempDir> {
+        let copy = folders::scratch()?;
+        let link = |name: &str, to: &str| {
+            symlink(self.folder.join(name), copy.path().join(to))
+                .map_err(|cause| Error::writing(copy.path(), cause))
+        };
+        for name in self.settings_files()? {
+            if name == shards::INDEX || name.starts_with("chat_template.") {
+                continue;
+            }
+            // A file that is not text cannot be one that transformers parses as text.
+            match name.ends_with(".json").then(|| text::read(&self.folder.join(&name))) {
+                Some(Ok(contents)) => std::fs::write(copy.path().join(&name), contents)
+                    .map_err(|cause| Error::writing(copy.path(), cause))?,
+                _ => link(&name, &name)?,
+            }
+        }
+        if let Some(config) = &self.mended_config {
+            files::write_json(&copy.path().join("config.json"), config)?;
+        }
+        if let Some(template) = self.chat_template()? {
+            files::write(&copy.path().join("chat_template.jinja"), template)?;
+        }
+        let shards = self.shards()?;
+        shards.files.iter().try_for_each(|file| link(file, file))?;
+        let weight_map: BTreeMap<_, _> =
+            shards.tensors.iter().map(|(name, (file, _))| (name, file)).collect();
+        files::write_json(
+            &copy.path().join(shards::INDEX),
+            &json!({"metadata": {}, "weight_map": weight_map}),
+        )?;
+        Ok(copy)
+    }
+}

@@ -1,0 +1,38 @@
+use std::fs;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
+pub fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Readers see the old file or the whole new one, whenever the writer dies.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let attempt = || {
+        fs::create_dir_all(parent_of(path))?;
+        // `File::create` keeps the user's umask; tempfile's own files are private to their owner.
+        let create = |path: &Path| fs::File::create_new(path);
+        let draft = tempfile::Builder::new().prefix(".draft-").make_in(parent_of(path), create)?;
+        let mut writer = BufWriter::new(draft.as_file());
+        fill(&mut writer)?;
+        writer.into_inner()?.sync_data()?;
+        draft.persist(path)?;
+        Ok(())
+    };
+    attempt().map_err(|cause| Error::writing(path, cause))
+}
+
+#[cfg(feature = "harness")]
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    write_with(path, |file| file.write_all(contents.as_ref()))
+}
+
+#[cfg(feature = "harness")]
+pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    write_with(path, |file| {
+        serde_json::to_writer_pretty(&mut *file, value)?;
+        file.write_all(b"\n")
+    })
+}

@@ -1,0 +1,44 @@
+//! Which Python environment holds the oracle and IREE's compiler.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::error::{Error, Result};
+
+static RUNNING: OnceLock<PathBuf> = OnceLock::new();
+
+/// When parity is loaded as an extension, its environment is that of the loading interpreter.
+pub fn adopt(executable: PathBuf) {
+    let _ = RUNNING.set(executable);
+}
+
+/// `PARITY_PYTHON`, or the interpreter that loaded parity, or the one that it was built with.
+pub fn executable() -> PathBuf {
+    let chosen = std::env::var_os("PARITY_PYTHON").filter(|path| !path.is_empty()).map(PathBuf::from);
+    chosen.or_else(|| RUNNING.get().cloned()).unwrap_or_else(|| env!("PARITY_BUILD_PYTHON").into())
+}
+
+/// The command that installs a missing or mismatched package.
+pub fn install_hint(python: &Path, requirement: &str) -> String {
+    format!("Run `{} -m pip install {requirement}`.", python.display())
+}
+
+/// Runs a script in a child interpreter, for what needs no embedding. Exit 2 is the script's refusal.
+pub fn run_script(python: &Path, script: &str, arguments: &[&str]) -> Result<String> {
+    // `-P` keeps the working directory, which may be a stranger's checkpoint, off the module path.
+    let output = Command::new(python).args(["-P", "-c", script]).args(arguments).output().map_err(|cause| {
+        Error::Environment(format!(
+            "cannot start Python at {}: {cause}. Run `./dev parity doctor` in the checkout to set it up, or set \
+             PARITY_PYTHON to an environment that has parity's packages.",
+            python.display()
+        ))
+    })?;
+    let complaint =
+        String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or_default().to_owned();
+    match output.status.code() {
+        Some(0) => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
+        Some(2) => Err(Error::Input(complaint)),
+        _ => Err(Error::Environment(complaint)),
+    }
+}

@@ -1,0 +1,129 @@
+//! The numeric contract: every limit that parity judges by. None belongs to a family, a layer or a
+//! fixture. `docs/contract.md` gives the reasons and the evidence.
+//!
+//! Changing anything here changes [`VERSION`]; a test holds each version to its limits.
+
+use serde::{Deserialize, Serialize};
+
+use crate::tensor::DType;
+
+pub const VERSION: u32 = 1;
+
+/// The multiples of the noise floor that an honest port stays within.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// For the whole tensor, and for its typical row.
+    pub whole: f64,
+    pub worst_row: f64,
+    /// For the part of the error that scales or shifts every row the same way.
+    pub bias: f64,
+    /// A relative floor above this would hide real faults, so the stage cannot be judged.
+    pub highest_floor: f64,
+}
+
+/// `|actual - reference| <= atol + rtol * |reference|`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tolerance {
+    pub atol: f64,
+    pub rtol: f64,
+}
+
+#[derive(Debug)]
+pub struct Contract {
+    f32: Limits,
+    half: Limits,
+    /// Rounding once leaves a relative error of about this many unit roundoffs.
+    rounding: f64,
+    /// A plain f32 loop over `n` terms leaves about this many times `sqrt(n)` unit roundoffs.
+    summation: f64,
+    /// No row's relative floor is below this share of the median row's: the baseline may be lucky.
+    pub share_of_median: f64,
+    /// Narrower rows are joined until they are this wide, since a few elements make no statistic.
+    pub narrowest_row: usize,
+    /// A token may differ where the truth's margin is within this many of the baseline's largest
+    /// logit errors.
+    pub near_tie: f64,
+    /// For `compare`, which has no floor: f64, f32, f16 and bf16.
+    fixed: [f64; 4],
+}
+
+pub const CONTRACT: Contract = Contract {
+    f32: Limits { whole: 8.0, worst_row: 32.0, bias: 4.0, highest_floor: 0.01 },
+    half: Limits { whole: 1.75, worst_row: 8.0, bias: 0.75, highest_floor: 0.25 },
+    rounding: 0.5,
+    summation: 0.125,
+    share_of_median: 0.5,
+    narrowest_row: 16,
+    near_tie: 2.0,
+    fixed: [1e-9, 1e-4, 4e-3, 2e-2],
+};
+
+impl Tolerance {
+    pub const EXACT: Self = Self { atol: 0.0, rtol: 0.0 };
+}
+
+impl Limits {
+    /// A mean over few rows scatters as one row does, so its limit tends to the worst row's.
+    pub fn over_rows(self, limit: f64, rows: f64) -> f64 {
+        limit + (self.worst_row - limit) / rows.max(1.0).sqrt()
+    }
+}
+
+/// Half the gap between 1 and the next number.
+pub fn unit_roundoff(dtype: DType) -> f64 {
+    match dtype {
+        DType::Bf16 => 2_f64.powi(-8),
+        DType::F16 => 2_f64.powi(-11),
+        DType::F32 => 2_f64.powi(-24),
+        DType::F64 => 2_f64.powi(-53),
+        _ => 0.0,
+    }
+}
+
+/// Whichever rounds more.
+pub fn coarser(a: DType, b: DType) -> DType {
+    if unit_roundoff(a) >= unit_roundoff(b) { a } else { b }
+}
+
+impl Contract {
+    pub fn limits(&self, dtype: DType) -> Limits {
+        if dtype.size() == 2 { self.half } else { self.f32 }
+    }
+
+    /// The least squared error to allow a row of `width` elements whose squared norm is `energy`.
+    pub fn least_noise(&self, dtype: DType, width: usize, energy: f64) -> f64 {
+        let relative = (self.rounding * unit_roundoff(dtype)).powi(2)
+            + (self.summation * unit_roundoff(DType::F32)).powi(2) * width as f64;
+        // Below its smallest normal number, a dtype's gaps stop shrinking.
+        let smallest_normal =
+            if dtype == DType::F16 { 2_f64.powi(-14) } else { f64::from(f32::MIN_POSITIVE) };
+        relative * (energy + width as f64 * smallest_normal.powi(2))
+    }
+
+    pub fn fixed_tolerance(&self, dtype: DType) -> Tolerance {
+        let at = [DType::F64, DType::F32, DType::F16, DType::Bf16].iter().position(|&float| float == dtype);
+        at.map_or(Tolerance::EXACT, |at| Tolerance { atol: self.fixed[at], rtol: self.fixed[at] })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A released line is never edited: new limits get a new version and a new line.
+    const RELEASED: [(u32, &str); 1] = [(1, "FINGERPRINT")];
+
+    #[test]
+    fn changing_a_limit_changes_the_version() {
+        let dtypes = [DType::F32, DType::F16, DType::Bf16];
+        // The formulas are limits too, so they are sampled.
+        let samples = dtypes
+            .map(|dtype| [CONTRACT.least_noise(dtype, 64, 1.0), CONTRACT.limits(dtype).over_rows(1.0, 9.0)]);
+        let fingerprint = crate::files::digest::of(format!(
+            "{CONTRACT:?}{:.6e}",
+            samples.as_flattened().iter().product::<f64>()
+        ));
+        assert_eq!(RELEASED.last(), Some(&(VERSION, &fingerprint[..16])));
+        assert!(RELEASED.is_sorted_by(|a, b| a.0 < b.0));
+    }
+}

@@ -1,0 +1,73 @@
+//! Holds a case's tensors until it is known whether the case fails.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use crate::error::{Error, Result};
+use crate::files::{folders, text::file_name_for};
+use crate::formats::safetensors;
+use crate::tensor::Tensor;
+
+/// Beyond this, a full-size model's stages wait on disk and not in memory.
+const HELD_BYTES: usize = 256 << 20;
+
+pub struct Keeper {
+    folder: PathBuf,
+    held: Vec<(String, [(&'static str, Tensor); 2])>,
+    held_bytes: usize,
+    spilled: Vec<String>,
+    spill_folder: Option<TempDir>,
+}
+
+impl Keeper {
+    pub fn new(report_folder: &Path, case: &str) -> Self {
+        let folder = report_folder.join("tensors").join(file_name_for(case));
+        Self { folder, held: Vec::new(), held_bytes: 0, spilled: Vec::new(), spill_folder: None }
+    }
+
+    fn entry(stage: &str, actual: &Tensor, reference: &Tensor) -> (String, [(&'static str, Tensor); 2]) {
+        (
+            format!("{}.safetensors", file_name_for(stage)),
+            [("actual", actual.clone()), ("reference", reference.clone())],
+        )
+    }
+
+    pub fn write_now(&self, stage: &str, actual: &Tensor, reference: &Tensor) -> Result<()> {
+        let (file, tensors) = Self::entry(stage, actual, reference);
+        safetensors::write(&self.folder.join(file), &tensors)
+    }
+
+    pub fn hold(&mut self, stage: &str, actual: &Tensor, reference: &Tensor) -> Result<()> {
+        let ((file, tensors), bytes) =
+            (Self::entry(stage, actual, reference), actual.bytes().len() + reference.bytes().len());
+        if self.held_bytes + bytes <= HELD_BYTES {
+            self.held_bytes += bytes;
+            self.held.push((file, tensors));
+            return Ok(());
+        }
+        let spill_folder = match &mut self.spill_folder {
+            Some(folder) => folder,
+            none => none.insert(folders::scratch()?),
+        };
+        safetensors::write(&spill_folder.path().join(&file), &tensors)?;
+        self.spilled.push(file);
+        Ok(())
+    }
+
+    /// Puts all that is held into the report's folder.
+    pub fn flush(&mut self) -> Result<()> {
+        fs::create_dir_all(&self.folder).map_err(|cause| Error::writing(&self.folder, cause))?;
+        self.held_bytes = 0;
+        self.held
+            .drain(..)
+            .try_for_each(|(file, tensors)| safetensors::write(&self.folder.join(file), &tensors))?;
+        let Some(spill_folder) = &self.spill_folder else { return Ok(()) };
+        self.spilled.drain(..).try_for_each(|file| {
+            let (from, to) = (spill_folder.path().join(&file), self.folder.join(&file));
+            // The two may be on different file systems.
+            fs::rename(&from, &to).or_else(|_| safetensors::write(&to, &safetensors::read(&from)?))
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! What the judge needs from a reference: the live oracle, a golden, or a file.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::error::Result;
+use crate::request::Request;
+use crate::tensor::{DType, Tensor};
+
+/// What an honest implementation adds to a stage.
+pub enum Noise {
+    /// The stage in the port's dtype, from the port's own input.
+    Baseline(Tensor),
+    /// What a baseline showed when a golden was recorded.
+    Recorded { squared_row_errors: Vec<f64>, max_absolute: f64 },
+    /// Nothing is known, so only a fixed tolerance can judge.
+    Unknown,
+}
+
+/// The reference's side of one stage.
+pub struct Expected {
+    pub stage: String,
+    /// The stage in higher precision, from the port's own input.
+    pub truth: Tensor,
+    pub noise: Noise,
+    /// The reference's own run, undisturbed.
+    pub chained: Option<Tensor>,
+    pub chained_truth: Option<Tensor>,
+    pub unquantised: Option<Tensor>,
+    /// One flag for each row that is padding. Those rows are zero in the tensors above.
+    pub masked_rows: Option<Tensor>,
+    /// The stages whose failure this one would inherit.
+    pub depends: Vec<String>,
+    /// The modules that ran since the last stage.
+    pub span: Vec<String>,
+    /// The coarsest dtype that the port computes the stage in.
+    pub dtype: Option<DType>,
+}
+
+impl Expected {
+    pub fn new(stage: String, truth: Tensor, noise: Noise) -> Self {
+        let (chained, chained_truth, unquantised, masked_rows, depends, span, dtype) = Default::default();
+        Self { stage, truth, noise, chained, chained_truth, unquantised, masked_rows, depends, span, dtype }
+    }
+}
+
+pub struct Pair {
+    pub truth: Tensor,
+    pub baseline: Tensor,
+}
+
+pub trait Reference {
+    /// The stages of a request's prompt, without computing any.
+    fn stage_names(&self, request: &Request) -> Result<Vec<String>>;
+    fn open(&self, request: &Request) -> Result<Box<dyn Expectations>>;
+}
+
+/// One request's stages, in order. Each is computed only when it is asked for.
+pub trait Expectations {
+    fn next(&mut self) -> Result<Option<Expected>>;
+
+    /// The port's tensor for the current stage. A reference that cannot go on from it answers
+    /// with the tensor that the port must go on from.
+    fn supply(&mut self, tensor: &Tensor) -> Result<Option<Tensor>>;
+
+    /// The port's next token. The answer is the token that both sides go on from.
+    fn token(&mut self, token: u32) -> Result<u32>;
+
+    /// The current stage again, as if the port computed in f32.
+    fn in_f32(&self) -> Result<Option<Pair>> {
+        Ok(None)
+    }
+
+    /// Opens the current stage to questions, where the reference can be changed.
+    fn inquire(&self, _tensor: &Tensor) -> Result<Option<Box<dyn Inquiry>>> {
+        Ok(None)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Hypothesis {
+    pub name: String,
+    pub detail: String,
+}
+
+#[derive(Deserialize)]
+pub struct Outline {
+    pub hypotheses: Vec<Hypothesis>,
+    pub dump_next: Vec<String>,
+    pub heads: Option<usize>,
+}
+
+pub trait Inquiry {
+    fn outline(&self) -> Result<Outline>;
+    /// The stage with one thing changed, unless that brings it no nearer to the port.
+    fn evaluate(&self, hypothesis: usize) -> Result<Option<Pair>>;
+    /// The stage's inputs and weights, as the reference holds them.
+    fn materials(&self) -> Result<Vec<(String, Tensor)>>;
+    /// The values inside the stage, if it is a block.
+    fn parts(&self) -> Result<BTreeMap<String, Pair>>;
+}

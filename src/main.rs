@@ -1,0 +1,3 @@
+fn main() {
+    parity::main(std::env::args_os().collect())
+}

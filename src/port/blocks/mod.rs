@@ -1,0 +1,106 @@
+//! The building blocks that every family shares. Each is written once for all dtypes, and rounds
+//! where Hugging Face's eager code rounds.
+
+mod attention;
+mod layers;
+mod rope;
+
+pub use attention::Attention;
+pub use layers::{Activation, Linear, Mlp, Norm, NormKind};
+pub use rope::{Pairing, Rope, RopeScaling, RopeTable};
+
+use super::hlo::{Graph, Source, Type, Value};
+use crate::tensor::DType;
+
+/// The type that a long sum is kept in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Accumulator {
+    #[default]
+    F32,
+    /// The port's own dtype.
+    Compute,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accumulators {
+    pub matmul: Accumulator,
+    pub softmax: Accumulator,
+}
+
+/// What a block needs while it adds itself to a graph.
+#[derive(Clone, Copy)]
+pub struct Builder<'g> {
+    pub graph: &'g Graph,
+    pub dtype: DType,
+    pub accumulators: Accumulators,
+    /// The dtype that a weight is stored in, by its name within the stage.
+    pub stored_dtype: &'g dyn Fn(&str) -> DType,
+    /// Whether the values inside a block are outputs too.
+    pub with_parts: bool,
+}
+
+impl<'g> Builder<'g> {
+    pub fn input(self, name: &str, shape: &[usize]) -> Value<'g> {
+        self.input_of(self.dtype, name, shape)
+    }
+
+    pub fn indexes(self, name: &str, shape: &[usize]) -> Value<'g> {
+        self.input_of(DType::I32, name, shape)
+    }
+
+    pub fn input_of(self, dtype: DType, name: &str, shape: &[usize]) -> Value<'g> {
+        self.graph.argument(name, Source::Input, Type::new(dtype, shape))
+    }
+
+    pub fn stored_weight(self, name: &str, shape: &[usize]) -> Value<'g> {
+        self.graph.argument(name, Source::Weight, Type::new((self.stored_dtype)(name), shape))
+    }
+
+    /// Weights stay in their stored dtype in memory, and are converted as they are used.
+    pub fn weight(self, name: &str, shape: &[usize]) -> Value<'g> {
+        self.stored_weight(name, shape).to(self.dtype)
+    }
+
+    /// Names a value inside a block, so that a diagnosis can ask for it.
+    pub fn part(self, name: &str, value: Value<'g>) -> Value<'g> {
+        if self.with_parts {
+            let row = value.shape()[1..].iter().product();
+            self.graph.output(&format!("{PART}{name}"), value.reshape(&[value.dim(0), row]));
+        }
+        value
+    }
+
+    /// Adds up `count` f32 terms of `shape`, rounding to the port's dtype after each.
+    fn rounded_sum(
+        self,
+        count: usize,
+        shape: &[usize],
+        term: impl FnOnce(Value<'g>) -> Value<'g>,
+    ) -> Value<'g> {
+        let start = self.graph.zeros(Type::new(self.dtype, shape));
+        self.graph.fold(count, start, |index, sum| (sum.wide() + term(index)).to(self.dtype)).wide()
+    }
+
+    /// The sum over the last axis, as f32.
+    fn sum(self, x: Value<'g>, accumulator: Accumulator) -> Value<'g> {
+        match accumulator {
+            Accumulator::F32 => x.sum(),
+            Accumulator::Compute => {
+                let mut shape = x.shape();
+                shape[x.last_axis()] = 1;
+                let rows = shape.iter().product();
+                let columns = x.wide().reshape(&[rows, x.width()]).permute(&[1, 0]);
+                self.rounded_sum(x.width(), &[1, rows], |at| columns.window(&[at], &[1, rows]))
+                    .reshape(&shape)
+            }
+        }
+    }
+}
+
+/// Marks the outputs that [`Builder::part`] adds.
+pub const PART: &str = "part.";
+
+/// The largest divisor of `number` that is not above `limit`, and at least 1.
+fn largest_divisor(number: usize, limit: usize) -> usize {
+    (1..=limit.min(number)).rev().find(|divisor| number.is_multiple_of(*divisor)).unwrap_or(1)
+}

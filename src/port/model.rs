@@ -1,0 +1,51 @@
+//! A checkpoint, read and checked, with nothing native started yet.
+
+use super::families::Family;
+use super::prompt::Prompter;
+use super::runtime::{Target, Workload};
+use super::{Spec, SpecOptions, Weights};
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::files::digest;
+use crate::limits;
+use crate::tensor::DType;
+
+pub struct Model {
+    pub family: &'static Family,
+    pub spec: Spec,
+    pub weights: Weights,
+    pub prompter: Prompter,
+    pub dtype: DType,
+}
+
+impl Model {
+    pub fn read(checkpoint: &Checkpoint, dtype: DType, options: SpecOptions) -> Result<Self> {
+        let family = Family::of(checkpoint)?;
+        let mut spec = family.read(checkpoint, options)?;
+        let shards = checkpoint.shards()?;
+        family.tie_head(&mut spec, checkpoint, |name| shards.tensors.contains_key(name))?;
+        Ok(Self {
+            family,
+            weights: Weights::find(family, &spec, checkpoint)?,
+            spec,
+            prompter: Prompter::read(checkpoint)?,
+            dtype,
+        })
+    }
+
+    /// The artifact identity of the whole model, buckets aside: the full spec, the static limits,
+    /// every graph at its smallest size, and the toolchain.
+    pub fn identity(&self, target: &Target) -> Result<String> {
+        let graphs = self.spec.smallest_graphs(self.dtype, &|name| self.weights.get(name).dtype())?;
+        let graphs: String = graphs.into_iter().map(|(_, module)| module.text).collect();
+        let spec = format!(
+            "{:?}",
+            (env!("CARGO_PKG_VERSION"), &self.spec, limits::PATCHES_PER_REQUEST, limits::CONTEXT_TOKENS)
+        );
+        Ok(digest::of(
+            [Workload::ManyRows, Workload::FewRows]
+                .map(|workload| target.identity(&spec, &graphs, workload))
+                .concat(),
+        ))
+    }
+}

@@ -1,0 +1,121 @@
+//! Compiles StableHLO for a target, through a disk cache keyed by the artifact identity.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+
+use super::DeviceKind;
+use crate::error::{Error, Result};
+use crate::files::{digest, folders};
+use crate::host::{self, python};
+
+/// The version of the runtime that eerie links. The compiler must match it.
+pub const IREE_VERSION: &str = "3.13.0";
+
+const LOCATE_COMPILER: &str = "import importlib.metadata as m; d = m.distribution('iree-base-compiler'); \
+                               print(d.version); print(d.locate_file('iree/compiler/_mlir_libs'))";
+
+/// What a program's time goes into, which decides its flags.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Workload {
+    /// Many rows for each weight: repacking the operands for the matmul kernels pays.
+    ManyRows,
+    /// A few rows: reading the weights once is the whole cost, so nothing is repacked.
+    FewRows,
+}
+
+/// Everything besides the graph that decides what a compiled program computes.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub device: DeviceKind,
+    /// Flags change numerics. One with the name of a default flag replaces it.
+    pub extra_flags: Vec<String>,
+    pub contract_version: u32,
+}
+
+impl Target {
+    pub fn flags(&self, workload: Workload) -> Vec<String> {
+        let mut flags = vec!["--iree-input-type=stablehlo"];
+        match self.device {
+            DeviceKind::Cuda => flags.push("--iree-hal-target-device=cuda"),
+            DeviceKind::LocalTask | DeviceKind::LocalSync => {
+                flags.extend([
+                    "--iree-hal-target-device=local",
+                    "--iree-hal-local-target-device-backends=llvm-cpu",
+                    "--iree-llvmcpu-target-cpu=host",
+                ]);
+                flags.extend((workload == Workload::ManyRows).then_some("--iree-opt-data-tiling"));
+            }
+        }
+        let name = |flag: &str| flag.split('=').next().map(str::to_owned);
+        flags.retain(|flag| self.extra_flags.iter().all(|extra| name(extra) != name(flag)));
+        flags.into_iter().map(str::to_owned).chain(self.extra_flags.iter().cloned()).collect()
+    }
+
+    /// The artifact identity of a graph that was built from `spec`. Bucket and dtype are in the graph.
+    pub fn identity(&self, spec: &str, graph: &str, workload: Workload) -> String {
+        let cpu = host::cpu();
+        let toolchain = (IREE_VERSION, self.contract_version, self.flags(workload), &cpu.name, &cpu.features);
+        digest::of(format!("{toolchain:?}\n{spec}\n{graph}"))
+    }
+}
+
+pub struct Compiler {
+    pub target: Target,
+    /// Loaded at the first miss: a warm cache needs no compiler.
+    library: OnceCell<Result<eerie::compiler::Compiler>>,
+}
+
+impl Compiler {
+    pub fn new(target: Target) -> Self {
+        Self { target, library: OnceCell::new() }
+    }
+
+    /// The folder of the compiler's library, in the Python environment.
+    pub fn locate() -> Result<PathBuf> {
+        let interpreter = python::executable();
+        let remedy = python::install_hint(&interpreter, &format!("iree-base-compiler=={IREE_VERSION}"));
+        let found = python::run_script(&interpreter, LOCATE_COMPILER, &[]).map_err(|cause| {
+            Error::Environment(format!("IREE's compiler was not found ({cause}). {remedy}"))
+        })?;
+        match found.split_once('\n') {
+            Some((IREE_VERSION, folder)) => Ok(folder.into()),
+            other => Err(Error::Environment(format!(
+                "iree-base-compiler is {}, and the runtime needs {IREE_VERSION}. {remedy}",
+                other.map_or("unknown", |(version, _)| version)
+            ))),
+        }
+    }
+
+    fn load() -> Result<eerie::compiler::Compiler> {
+        eerie::compiler::Compiler::with_library(Self::locate()?).map_err(|cause| {
+            let requirement = format!("--force-reinstall iree-base-compiler=={IREE_VERSION}");
+            Error::Environment(format!(
+                "{cause}. {}",
+                python::install_hint(&python::executable(), &requirement)
+            ))
+        })
+    }
+
+    /// `on_miss` is told when the program really has to be compiled.
+    pub fn compile(
+        &self,
+        identity: &str,
+        graph: &str,
+        workload: Workload,
+        on_miss: impl FnOnce(),
+    ) -> Result<Vec<u8>> {
+        if let Some(program) = folders::recall("programs", identity) {
+            return Ok(program);
+        }
+        on_miss();
+        let compiler = self.library.get_or_init(Self::load).as_ref().map_err(Error::clone)?;
+        let program = compiler.compile_str(graph, self.target.flags(workload)).map_err(|cause| {
+            let cause: String = cause.to_string().chars().take(1500).collect();
+            Error::Environment(format!(
+                "IREE did not compile it. Check any --iree-flag. The compiler said: {cause}"
+            ))
+        })?;
+        folders::remember("programs", identity, &program);
+        Ok(program)
+    }
+}

@@ -1,0 +1,158 @@
+//! Owns a run's report folder. From its first moment the folder holds a valid, `incomplete` report.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::events::Draft;
+use super::{
+    Event, Events, FILE, Progress, Report, SCHEMA, Status, escape, html, junit, markdown, say, tell, terminal,
+};
+use crate::error::{Error, Result, refuse};
+use crate::files::{self, folders, text::file_name_for};
+
+const PAGES: [&str; 3] = ["report.html", "junit.xml", "summary.md"];
+
+struct Open {
+    draft: Draft,
+    folder: PathBuf,
+    is_closed: bool,
+}
+
+/// The reports that a signal must close.
+static OPEN: Mutex<Vec<Weak<Mutex<Open>>>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Reporter {
+    open: Arc<Mutex<Open>>,
+    pub folder: PathBuf,
+    progress: Progress,
+    /// A gate or a selftest prints its own summary.
+    is_quiet: bool,
+}
+
+/// A name under `reports/` that no other run has.
+pub fn new_folder(subject: &str) -> PathBuf {
+    let time = jiff::Zoned::now().strftime("%Y%m%d-%H%M%S");
+    Path::new("reports").join(format!("{time}-{}-{}", file_name_for(subject), std::process::id()))
+}
+
+/// Takes an empty folder and runs `occupy` in it. Of two runs that try at once, one is refused.
+pub fn claim_folder(folder: &Path, occupy: impl FnOnce() -> Result<()>) -> Result<()> {
+    folders::refuse_occupied(folder)?;
+    fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
+    let handle = fs::File::open(folder).map_err(|cause| Error::writing(folder, cause))?;
+    if matches!(handle.try_lock(), Err(fs::TryLockError::WouldBlock)) {
+        refuse!("another run has just taken {}. Name a new folder.", folder.display());
+    }
+    folders::refuse_occupied(folder)?;
+    occupy()
+}
+
+impl Open {
+    /// `report.json` goes last: it says `pass` only once all the rest is on disk.
+    fn write(&self) -> Result<()> {
+        let report = &self.draft.report;
+        let pages =
+            [html::page(report), junit::document(&junit::suites("", report)), markdown::summary(report)];
+        let written =
+            PAGES.iter().zip(pages).try_for_each(|(file, page)| files::write(&self.folder.join(file), page));
+        written
+            .and_then(|()| files::write_json(&self.folder.join(FILE), report))
+            .inspect_err(|_| self.remove(&PAGES))
+    }
+
+    fn remove(&self, files: &[&str]) {
+        files.iter().for_each(|file| drop(fs::remove_file(self.folder.join(file))));
+    }
+}
+
+/// For the main thread, on a signal: it waits for no native call, only for a report being written.
+pub fn abandon_open_reports() {
+    for open in lock(&OPEN).iter().filter_map(Weak::upgrade) {
+        let mut open = lock(&open);
+        if !std::mem::replace(&mut open.is_closed, true) {
+            open.draft.conclude(Some("the run was interrupted.".into()), true);
+            if open.write().is_ok() {
+                tell(format!("\ninterrupted: an incomplete report is in {}", open.folder.display()));
+            }
+        }
+    }
+}
+
+impl Reporter {
+    pub fn start(folder: PathBuf, header: Report, is_quiet: bool) -> Result<Self> {
+        let report = Report {
+            schema: SCHEMA,
+            error: Some("the run has not ended, or it was killed.".into()),
+            ..header
+        };
+        let title = format!("{}\n", escape::terminal(&report.title));
+        let open = Arc::new(Mutex::new(Open {
+            draft: Draft::new(report),
+            folder: folder.clone(),
+            is_closed: false,
+        }));
+        claim_folder(&folder, || lock(&open).write())?;
+        lock(&OPEN).push(Arc::downgrade(&open));
+        if !is_quiet {
+            say(title);
+        }
+        Ok(Self { open, folder, progress: Progress::start(), is_quiet })
+    }
+
+    /// Writes the final report. A run that was refused before it judged anything leaves no folder.
+    pub fn finish(self, outcome: Result<()>) -> Result<Report> {
+        drop(self.progress);
+        let mut open = lock(&self.open);
+        if std::mem::replace(&mut open.is_closed, true) {
+            return Ok(open.draft.report.clone());
+        }
+        if matches!(outcome, Err(Error::Input(_)))
+            && open.draft.report.stages().all(|stage| stage.status == Status::NotRun)
+        {
+            open.remove(&[&PAGES[..], &[FILE]].concat());
+            let _ = fs::remove_dir(&self.folder);
+            return outcome.map(|()| Report::default());
+        }
+        open.draft.conclude(outcome.as_ref().err().map(Error::to_string), false);
+        let written = open.write();
+        let report = std::mem::take(&mut open.draft.report);
+        drop(open);
+        outcome.and(written)?;
+        if !self.is_quiet {
+            say(terminal::conclusion(&report, &self.folder));
+        }
+        Ok(report)
+    }
+}
+
+impl Events for Reporter {
+    fn send(&self, event: Event) {
+        let ended = match &event {
+            Event::Activity(activity) => return self.progress.show(activity),
+            Event::CaseEnded { case, .. } if !self.is_quiet => Some(case.clone()),
+            _ => None,
+        };
+        let mut open = lock(&self.open);
+        if open.is_closed {
+            return;
+        }
+        open.draft.apply(event);
+        let table = open
+            .draft
+            .report
+            .cases
+            .iter()
+            .find(|case| Some(&case.name) == ended.as_ref())
+            .map(terminal::case);
+        // A full pipe must not keep a signal from closing the report.
+        drop(open);
+        if let Some(table) = table {
+            self.progress.aside(|| say(table));
+        }
+    }
+}
