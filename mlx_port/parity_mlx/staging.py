@@ -37,7 +37,7 @@ def _convert_config(family: str, config: dict[str, Any]) -> list[str]:
     if rope := text.pop("rope_parameters", None):
         if "rope_theta" in rope:
             text["rope_theta"] = rope.pop("rope_theta")
-        kind = rope.get("rope_type", rope.get("type", "default"))
+        kind = rope.get("type", rope.get("rope_type", "default"))
         text["rope_scaling"] = {**rope, "type": kind} if kind != "default" or "mrope_section" in rope else None
         changes.append("rope_parameters was split into rope_theta and rope_scaling.")
     vision = config.get("vision_config", {})
