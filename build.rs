@@ -8,7 +8,7 @@ fn main() {
 
 #[cfg(feature = "harness")]
 fn harness() {
-    for embedded in ["oracle_py", "fixtures", "golden/captures", "pyproject.toml"] {
+    for embedded in ["oracle_py", "mlx_port", "fixtures", "golden/captures", "pyproject.toml"] {
         println!("cargo:rerun-if-changed={embedded}");
     }
     let python = pyo3_build_config::get();

@@ -15,8 +15,60 @@ _cargo *arguments:
 
 # Build target/release/parity
 build: (_cargo "build" "--release" "--locked")
+    @ln -sf ../../target/release/libparity.so python/parity/_native.so
 
 # Build parity if need be, and run it
 [no-cd]
 parity *arguments: build
     @exec "{{ justfile_directory() }}/target/release/parity" "$@"
+
+# Lints, types and all tests
+test: lint build _browser (_cargo "test" "--release" "--locked" "--lib") recorder-only
+    pytest -n 2 --dist worksteal
+    target/release/parity gate
+
+# rustfmt, clippy, ruff and mypy
+lint: (_cargo "clippy" "--release" "--locked" "--all-targets" "--" "-D" "warnings")
+    cargo fmt --check
+    rustfmt --check --edition 2024 fuzz/target.rs
+    ruff format --check
+    ruff check
+    mypy
+
+# The Rust recorder, built without Python or IREE
+recorder-only:
+    cargo test --locked --no-default-features --doc
+
+# The page's tests drive Chromium.
+_browser:
+    @[ -n "${CHROMIUM:-}" ] || command -v chromium >/dev/null || \
+        { [ "$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } || \
+        { echo "The tests need Chromium. Install it, or set CHROMIUM to its path." >&2; exit 3; }
+
+# How near honest runs come to the contract's limits; --seeds FIRST COUNT picks the seeds
+calibrate *arguments: build
+    PYTHONPATH=python python tools/calibrate.py "$@"
+
+# Run the published checkpoints that can be downloaded
+qualify-published *arguments: build
+    python tools/qualify_published.py "$@"
+
+# Install from a wheel and from git, and run each outside the checkout
+check-install:
+    python tools/check_install.py
+
+# Fuzz the file parsers; needs `cargo install cargo-fuzz`
+fuzz seconds="120":
+    mkdir -p fuzz/corpus
+    cargo fuzz run --sanitizer none parsers fuzz/corpus fuzz/seeds -- -max_total_time={{ seconds }} -max_len=2048
+
+# Record the built-in goldens again, and show what changed
+goldens: build
+    for family in golden/captures/*; do \
+        target/release/parity golden record --family "${family##*/}" --geometry shallow --out "$family" --overwrite; \
+    done
+
+# Pin the Python packages again, from pyproject.toml
+lock:
+    UV_SYSTEM_CERTS=1 uv pip compile --quiet pyproject.toml --extra mlx --group dev --universal --python-version 3.11 \
+        --no-header --no-annotate -o requirements.lock

@@ -21,7 +21,9 @@ def refusal(model: str, error: BaseException) -> str:
         return f"{model} is not a folder here, and is unknown to the hub or private. Check the name, or set HF_TOKEN."
     if 403 in statuses:
         return f"{model} is not a folder here, and the hub refuses it (403). Check the name and your access."
-    return f"{model} is not a folder here or in the cache, and the hub is unreachable. Go online, or unset HF_HUB_OFFLINE."
+    return (
+        f"{model} is not a folder here or in the cache, and the hub is unreachable. Go online, or unset HF_HUB_OFFLINE."
+    )
 
 
 def main(model: str, revision: str, weights: str) -> None:
@@ -33,7 +35,9 @@ def main(model: str, revision: str, weights: str) -> None:
     try:
         # Progress goes to stderr, and stdout holds the answer alone.
         with contextlib.redirect_stdout(sys.stderr):
-            folder = snapshot_download(model, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"])
+            folder = snapshot_download(
+                model, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
     except Exception as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EROFS, errno.EACCES):
             sys.exit(f"cannot write Hugging Face's cache: {error}. Free some space, or set HF_HOME.")

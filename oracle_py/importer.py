@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 
-class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     def __init__(self, sources: dict[str, str]) -> None:
         self.sources = sources
 

@@ -56,3 +56,7 @@ mod trace;
 #[cfg(feature = "harness")]
 #[doc(hidden)]
 pub use cli::main;
+
+#[cfg(all(test, feature = "harness"))]
+#[path = "../tests/unit/mod.rs"]
+mod unit;

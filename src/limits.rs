@@ -2,9 +2,9 @@
 //! `docs/inputs.md` states them for users.
 
 pub const TEXT_FILE_BYTES: u64 = 256 << 20;
-pub const SAFETENSORS_HEADER_BYTES: usize = 64 << 20;
+pub const SAFETENSORS_HEADER_BYTES: usize = 32 << 20;
 pub const NPY_HEADER_BYTES: usize = 64 << 10;
-pub const TENSORS_PER_FILE: usize = 1_000_000;
+pub const TENSORS_PER_FILE: usize = 250_000;
 pub const TENSOR_RANK: usize = 16;
 /// One compressed member of an `.npz`, once unpacked. Stored members are mapped and have no limit.
 pub const UNPACKED_TENSOR_BYTES: u64 = 8 << 30;

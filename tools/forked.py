@@ -4,6 +4,7 @@ The imports take seconds and a fork milliseconds. Each run is still a process of
 exit codes, signals and file descriptors.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -28,8 +29,6 @@ _context.set_forkserver_preload(
 
 
 def _child(words: list[str], folder: Path, cwd: Path, env: dict[str, str], before: Callable[[], None] | None) -> None:
-    from parity import _native
-
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -37,7 +36,7 @@ def _child(words: list[str], folder: Path, cwd: Path, env: dict[str, str], befor
         os.dup2(os.open(folder / name, os.O_WRONLY), descriptor)
     if before:
         before()
-    _native.main(["parity", *words])
+    importlib.import_module("parity._native").main(["parity", *words])
 
 
 @dataclass
@@ -92,3 +91,18 @@ class Running:
 
 def run(*words: object, **options: Any) -> Result:
     return Running(*words, **options).wait()
+
+
+def _call(before: Callable[[], None] | None, function: Callable[..., None], *arguments: object) -> None:
+    if before:
+        before()
+    function(*arguments)
+
+
+def call(function: Callable[..., None], *arguments: object, before: Callable[[], None] | None = None) -> None:
+    """Runs a module's function in a fork of its own."""
+    process = _context.Process(target=_call, args=(before, function, *arguments))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(f"{function.__name__} failed")

@@ -60,7 +60,14 @@ class Endpoint:
 def _request(description: dict[str, Any], tensors: dict[str, Tensor] | None) -> Request:
     files = {name: tensor.numpy().tobytes() for name, tensor in (tensors or {}).items()}
     pictures, video = ([files[f"{kind}.{at}"] for at in range(description[kind])] for kind in ("pictures", "video"))
-    return Request(description["conversation"], description["plain_conversation"], pictures, video, description["fps"], description["patch_cap"])
+    return Request(
+        description["conversation"],
+        description["plain_conversation"],
+        pictures,
+        video,
+        description["fps"],
+        description["patch_cap"],
+    )
 
 
 class Root(Endpoint):
@@ -69,7 +76,13 @@ class Root(Endpoint):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         warnings.simplefilter("ignore")
-        packages = {"torch": torch, "torchvision": torchvision, "transformers": transformers, "pillow": PIL, "numpy": np}
+        packages = {
+            "torch": torch,
+            "torchvision": torchvision,
+            "transformers": transformers,
+            "pillow": PIL,
+            "numpy": np,
+        }
         return {name: str(package.__version__) for name, package in packages.items()}
 
     def family(self, name: str, folder: str, dtype: str, **options: Any) -> "FamilyOracle":
@@ -91,7 +104,9 @@ class FamilyOracle(Endpoint):
     def stage_names(self, request: dict[str, Any], tensors: dict[str, Tensor] | None = None) -> list[str]:
         return CaseScript(self._family, _request(request, tensors)).stage_names()
 
-    def session(self, request: dict[str, Any], dtype: str, extras: list[str], tensors: dict[str, Tensor] | None = None) -> "Lockstep":
+    def session(
+        self, request: dict[str, Any], dtype: str, extras: list[str], tensors: dict[str, Tensor] | None = None
+    ) -> "Lockstep":
         return Lockstep(Session(CaseScript(self._family, _request(request, tensors)), DTYPES[dtype], extras))
 
 
@@ -157,7 +172,9 @@ class ModelOracle(Endpoint):
         options = {"backend": backend} if request["pictures"] else {}
         return None, self._process(_request(request, tensors), **options)
 
-    def capture(self, request: dict[str, Any], dtype: str, new_tokens: int, tensors: dict[str, Tensor] | None = None) -> Any:
+    def capture(
+        self, request: dict[str, Any], dtype: str, new_tokens: int, tensors: dict[str, Tensor] | None = None
+    ) -> Any:
         captured = capture(self._oracle, self._process(_request(request, tensors)), DTYPES[dtype], new_tokens)
         return list(captured), captured
 
@@ -176,7 +193,12 @@ class Lockstep(Endpoint):
             tensors = {name: tensor.masked_fill(truth.masked_rows[..., None], 0) for name, tensor in tensors.items()}
             tensors["masked_rows"] = truth.masked_rows
         dtype = next(name for name, dtype in DTYPES.items() if dtype == baseline.dtype)
-        return {"stage": truth.tap.stage, "depends": truth.tap.depends, "span": self._session.span, "dtype": dtype}, tensors
+        return {
+            "stage": truth.tap.stage,
+            "depends": truth.tap.depends,
+            "span": self._session.span,
+            "dtype": dtype,
+        }, tensors
 
     def supply(self, tensors: dict[str, Tensor]) -> None:
         self._session.supply(tensors["port"])
@@ -187,7 +209,10 @@ class Lockstep(Endpoint):
 
     def in_f32(self) -> Any:
         passes = {"truth": True, "baseline": False}
-        return None, {name: replay(self._session, Change(), is_truth=is_truth, dtype=torch.float32) for name, is_truth in passes.items()}
+        return None, {
+            name: replay(self._session, Change(), is_truth=is_truth, dtype=torch.float32)
+            for name, is_truth in passes.items()
+        }
 
     def inquire(self, tensors: dict[str, Tensor]) -> "Questions":
         return Questions(Inquiry(self._session, tensors["port"]))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .families import Family
+from .families.base import Family
 from .passes import Pass, cache_argument
 from .precision import all_in_f64
 from .processing import Processed, Request, process
@@ -79,7 +79,7 @@ class CaseScript:
         return inputs
 
     def _patches(self, run: Pass) -> Tensor:
-        calls, resized = iter(self.processed.resized), []
+        calls, resized = iter(self.processed.resized), list[Tensor]()
         changed = False
         for at, count in enumerate(self.family.views_per_medium(self.request)):
             own = torch.cat([_as_views(next(calls)) for _ in range(count)])
@@ -99,7 +99,9 @@ class CaseScript:
             step = self._text_step({**carried, "cache": None}, 0, carried["input_ids"].shape[1])
             step.taps += self.family.vision_taps(carried) if self.media else []
             return step
-        return self._text_step({"input_ids": torch.tensor([[self.tokens[index - 1]]]), "cache": carried["cache"]}, index, 1)
+        return self._text_step(
+            {"input_ids": torch.tensor([[self.tokens[index - 1]]]), "cache": carried["cache"]}, index, 1
+        )
 
     def _text_step(self, inputs: dict[str, Any], index: int, length: int) -> Step:
         family, prefix = self.family, f"decode.{index - 1}." if index else ""

@@ -48,7 +48,7 @@ def _routed(route: str, name: str, function: Forward, inner: Forward | None = No
             return function(*args, **kwargs)
         return getattr(_active.listener, route)(name, inner or function, args, kwargs)
 
-    vars(call)["is_routed"] = True
+    call.__dict__["is_routed"] = True
     return call
 
 

@@ -38,7 +38,7 @@ class Script(Protocol):
     """What every pass of one request does."""
 
     oracle: Instrumented
-    # Whether a truth pass computes rotary tables in f64 even when it is otherwise f32.
+    # Whether a truth pass computes a tower's rotary table in f64 even when it is otherwise f32.
     exact_rotary: bool
 
     def prepare(self, run: "Pass") -> dict[str, Any]:
@@ -51,6 +51,11 @@ class Script(Protocol):
 def cache_argument(model: Any) -> str | None:
     parameters = inspect.signature(model.forward).parameters
     return next((name for name in ("cache", "past_key_values") if name in parameters), None)
+
+
+def arguments_by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """Those without a name go by their position."""
+    return dict([*enumerate(args), *kwargs.items()])
 
 
 def snapshot(cache: Any) -> Any:
@@ -145,11 +150,11 @@ class Pass:
             self._offer_cached()
         for tap in taps:
             if tap.select == "input":
-                given = {**dict(enumerate(args)), **kwargs}
+                given = arguments_by_key(args, kwargs)
                 key = next((key for key, value in given.items() if isinstance(value, Tensor)), None)
                 if key is not None:
                     given[key] = self.offer(tap, given[key])
-                    args, kwargs = tuple(given.pop(at) for at in range(len(args))), given  # type: ignore[assignment]
+                    args, kwargs = tuple(given.pop(at) for at in range(len(args))), given
             elif tap.is_before_call:
                 self.offer(tap, torch.cat(kwargs[tap.select.removeprefix("argument.")], dim=-1))
 
@@ -172,7 +177,7 @@ class Pass:
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.script.oracle.modules[call[0]]
-        if self.is_truth and self.script.exact_rotary and is_rotary(module):
+        if self.is_truth and self.script.exact_rotary and is_rotary(module) and "Vision" in type(module).__name__:
             with computing_in(Precision(torch.float64, throughout=True)):
                 return forward(*args, **kwargs)
         # These pick rows of a table by comparing floats, and f64 could pick other rows.

@@ -72,7 +72,9 @@ def _text_or_image_only(processor: Any, request: Request) -> dict[str, Any]:
         return dict(processor(images=request.images(), return_tensors="pt"))
     if processor.chat_template:
         messages = request.plain_conversation
-        return dict(processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True))
+        return dict(
+            processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        )
     return dict(processor("\n".join(message["content"] for message in request.plain_conversation), return_tensors="pt"))
 
 
@@ -89,7 +91,8 @@ def process(
     """With `resized`, those pixels are normalised in place of the processor's own."""
     if not (request.pictures or request.video):
         return Processed(run(processor, request))
-    media, seen = media_processor(processor, request), []
+    media = media_processor(processor, request)
+    seen: list[Tensor] = []
     normalise = type(media).rescale_and_normalize
 
     def watched(self: Any, images: Tensor, *args: Any, **kwargs: Any) -> Any:

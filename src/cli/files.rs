@@ -17,7 +17,7 @@ use crate::port::media::decode;
 use crate::report::{Progress, escape, say};
 use crate::run::builtin::chosen_cases;
 use crate::run::pin::{self, Lock, Pin};
-use crate::run::{MediaArgs, ModelArgs, parse_dtype};
+use crate::run::{MediaArgs, ModelArgs};
 use crate::tensor::DType;
 
 fn say_line(line: String) {
@@ -51,7 +51,7 @@ pub struct CaptureArgs {
     #[command(flatten)]
     oracle: OracleArgs,
     /// f32, bf16 or f16
-    #[arg(long, value_parser = parse_dtype, default_value = "f32")]
+    #[arg(long, value_parser = DType::parse_compute, default_value = "f32")]
     dtype: DType,
     /// The .safetensors file to write, which must be new
     #[arg(long, value_name = "FILE")]

@@ -10,7 +10,7 @@ use crate::tensor::{DType, Tensor};
 
 pub struct Entry {
     pub name: String,
-    load: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
+    pub load: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
 }
 
 impl Entry {

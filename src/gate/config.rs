@@ -8,9 +8,6 @@ use unicode_normalization::UnicodeNormalization;
 
 use crate::error::{Error, Result, refuse};
 use crate::files::{digest, text};
-use crate::port::families::Family;
-use crate::port::faults::Fault;
-use crate::report::Breach;
 
 const SCHEMA: u32 = 1;
 const MOST_RUNS: usize = 10_000;
@@ -75,8 +72,8 @@ fn fits(pattern: &str, name: &str) -> bool {
 }
 
 impl KnownBreach {
-    pub fn covers(&self, breach: &Breach) -> bool {
-        fits(&self.stage, &breach.stage) && self.case.as_ref().is_none_or(|case| fits(case, &breach.case))
+    pub fn covers(&self, case: &str, stage: &str) -> bool {
+        fits(&self.stage, stage) && self.case.as_ref().is_none_or(|own| fits(own, case))
     }
 }
 
@@ -121,8 +118,6 @@ impl Matrix {
     }
 
     fn jobs(&self, base: &Path) -> Result<Vec<Job>> {
-        self.families.iter().try_for_each(|name| Family::named(name.trim()).map(drop))?;
-        self.fault.iter().try_for_each(|name| Fault::named(name.trim()).map(drop))?;
         // Each choice is a part of the run's name, and a flag.
         let families =
             self.families.iter().map(|name| (name.trim().to_owned(), format!("--family={}", name.trim())));

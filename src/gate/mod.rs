@@ -12,6 +12,8 @@ use summary::{Outcome, Part, RunRecord};
 
 use crate::error::{Error, Result, refuse};
 use crate::files::text::file_name_for;
+use crate::port::families::Family;
+use crate::port::faults::Fault;
 use crate::report::{self, Report, Verdict, escape, say};
 use crate::run::{self, Context, RunArgs};
 
@@ -54,9 +56,14 @@ fn parse_job(job: &Job) -> Result<RunArgs> {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    args.map_err(|cause| {
-        Error::Input(format!("run {}: {}", job.name, first_line(cause).trim_start_matches("error: ")))
-    })
+    let checked = args
+        .map_err(|cause| Error::Input(first_line(cause).trim_start_matches("error: ").to_owned()))
+        .and_then(|args| {
+            args.model.family.as_deref().map(Family::named).transpose()?;
+            args.fault.as_deref().map(Fault::named).transpose()?;
+            Ok(args)
+        });
+    checked.map_err(|error| error.about(format_args!("run {}", job.name)))
 }
 
 pub fn run(args: &GateArgs) -> Result<Outcome> {
@@ -115,9 +122,13 @@ fn conclude(job: &Job, result: &Result<Report>) -> RunRecord {
         Err(error @ Error::Input(_)) => (Outcome::Refused, error.to_string()),
         Err(error) => (Outcome::Broken, error.to_string()),
         Ok(report) => {
-            let unlisted =
-                report.breaches().find(|breach| job.known.iter().all(|known| !known.covers(breach)));
-            let gone = job.known.iter().find(|known| report.breaches().all(|breach| !known.covers(breach)));
+            let unlisted = report
+                .breaches()
+                .find(|breach| job.known.iter().all(|known| !known.covers(&breach.case, &breach.stage)));
+            let gone = job
+                .known
+                .iter()
+                .find(|known| report.breaches().all(|breach| !known.covers(&breach.case, &breach.stage)));
             match (unlisted, gone, report.verdict) {
                 (Some(breach), ..) => (Outcome::Fail, breach.headline()),
                 (None, _, Verdict::Incomplete) => (Outcome::Incomplete, report.headline()),

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::files::digest;
 use crate::report::{Answer, Breach, Event, Events, StageReport, Status, TokenStep};
 use crate::stage::{Flow, Halt, RequestId, StageOutput, StageSink, Subject};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// A failing stage, while both sides still stand at it.
 pub struct Judged<'a> {
@@ -102,6 +102,10 @@ impl<'a> CaseJudge<'a> {
     /// Whether the case had a breach.
     pub fn judge(mut self, subject: &mut dyn Subject) -> Result<bool> {
         match subject.run(&mut self) {
+            // A port that goes on from its own wrong plan may find that nothing fits any more.
+            Err(Halt::Failed(Error::Input(reason))) if self.has_breach => {
+                self.stopped = Some(format!("the port stopped: {reason}"))
+            }
             Err(Halt::Failed(error)) => return Err(error),
             Err(Halt::Stopped) | Ok(()) => {}
         }
@@ -239,11 +243,16 @@ impl StageSink for CaseJudge<'_> {
             settings.events.send(Event::Breach(Box::new(breach.placed(self.case, &shown))));
         }
         flow?;
-        if !assessment.fits {
+        // The reference keeps its own plans, so it can go on past one of the wrong length.
+        let is_plan = expected.span.is_empty()
+            && expected.truth.dtype() != DType::U8
+            && !expected.truth.dtype().is_float();
+        if !assessment.fits && !is_plan {
             self.stopped = Some(format!("it depends on the shape of {shown}, which is wrong"));
             return Err(Halt::Stopped);
         }
-        let replacement = expectations.supply(&assessment.actual)?;
+        let replacement =
+            assessment.fits.then(|| expectations.supply(&assessment.actual)).transpose()?.flatten();
         self.requests[request].expectations = Some(expectations);
         Ok(replacement.map(|tensor| tensor.reshape(output.tensor.shape())))
     }

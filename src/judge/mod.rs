@@ -9,7 +9,7 @@ mod keeper;
 pub mod metrics;
 mod noise;
 mod reference;
-mod tokens;
+pub mod tokens;
 
 pub use assess::{Assessment, Gate, assess};
 pub use case::{CaseJudge, Judged, Settings};

@@ -22,7 +22,7 @@ pub fn explain(py: Python<'_>, cause: &PyErr) -> Error {
         return Error::Input(cause.value(py).to_string());
     }
     let traceback = cause.traceback(py).and_then(|traceback| traceback.format().ok()).unwrap_or_default();
-    if std::env::var_os("PARITY_TRACEBACK").is_some() {
+    if std::env::var_os("PARITY_TRACEBACK").is_some_and(|value| !value.is_empty()) {
         return Error::Environment(format!("the oracle raised {cause}\n{traceback}"));
     }
     let place = traceback

@@ -18,7 +18,7 @@ pub mod prompt;
 pub mod runtime;
 pub mod schedule;
 mod spec;
-mod stages;
+pub mod stages;
 pub mod vision;
 mod weights;
 

@@ -30,7 +30,7 @@ fn some_of(names: &[String]) -> String {
 
 impl Spec {
     /// Every stage's graph for the smallest request. Together they name every weight.
-    pub(super) fn smallest_graphs(
+    pub fn smallest_graphs(
         &self,
         dtype: DType,
         stored_dtype: &dyn Fn(&str) -> DType,

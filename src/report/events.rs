@@ -70,7 +70,7 @@ impl CaseReport {
 
 /// A report that is still being filled.
 #[derive(Default)]
-pub(super) struct Draft {
+pub struct Draft {
     pub report: Report,
     last_placed: usize,
 }

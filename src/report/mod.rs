@@ -10,6 +10,8 @@ mod progress;
 mod reporter;
 pub mod terminal;
 
+#[cfg(test)]
+pub use events::Draft;
 pub use events::{Event, Events};
 pub use model::*;
 pub use progress::{Progress, say, tell};

@@ -52,6 +52,7 @@ fn line(name: &str, stages: &[&StageReport]) -> String {
     let numbers = [worst.own_error, worst.noise_floor, worst.total_error].map(scientific);
     let ratio = worst
         .tightest()
+        .filter(|worst| worst.ratio.0 != 0.0)
         .map(|worst| format!("{} of {:.1}, {}", worst.ratio.multiple(), worst.limit, worst.name))
         .unwrap_or_default();
     let text = format!(

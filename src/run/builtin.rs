@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
+use super::options::PortKind;
 use super::pin::{self, Lock};
 use super::qualification::Qualification;
 use super::{Context, RunArgs, describe_checkpoint, describe_oracle, warn};
@@ -27,6 +28,7 @@ use crate::port::{Model, Prepared, buckets};
 use crate::report::{Breach, CaseReport, Event, Events, Report, Reporter, Verdict};
 use crate::stage::{Flow, StageSink, Subject};
 use crate::tensor::DType;
+use crate::trace::mlx::{self, MlxJob, MlxRun};
 
 /// The gate in common use, which the selftest scores beside the contract.
 pub const USUAL_GATE: Tolerance = Tolerance { atol: 0.02, rtol: 0.02 };
@@ -42,6 +44,11 @@ struct Job<'a> {
     fault: Option<&'static Fault>,
     cases: Vec<(Case, Vec<Prepared>)>,
     cache: CacheShape,
+}
+
+enum Port<'m> {
+    Iree(Box<Engine<'m>>),
+    Mlx(MlxRun),
 }
 
 /// The user's own case, or else the built-in ones that are named.
@@ -62,6 +69,9 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
             args.port_args.dtype()
         );
     }
+    if args.port == PortKind::Mlx && (fault.is_some() || args.golden) {
+        refuse!("--fault and --golden are for the IREE port. Leave them out with --port mlx.");
+    }
     if !args.golden {
         Interpreter::start_in_background();
     }
@@ -69,8 +79,9 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     let (family, dtype) = (job.model.family.name, job.model.dtype);
     let against = if args.golden { "goldens" } else { "Hugging Face eager" };
     let with_fault = fault.map(|fault| format!(" with the fault {}", fault.name)).unwrap_or_default();
+    let runtime = if args.port == PortKind::Mlx { "mlx-vlm" } else { "IREE" };
     let title = format!(
-        "{}: the {family} port{with_fault} in {dtype} on IREE, against {against}",
+        "{}: the {family} port{with_fault} in {dtype} on {runtime}, against {against}",
         job.checkpoint.label
     );
     let header =
@@ -98,7 +109,14 @@ impl<'a> Job<'a> {
             if args.golden && args.golden_dir.is_none() { GOLDEN_GEOMETRY } else { DEFAULT_GEOMETRY };
         let checkpoint = args.model.checkpoint(Needs::Weights, geometry, lock.as_ref())?;
         let mut model = Model::read(&checkpoint, args.port_args.dtype(), args.model.spec_options())?;
-        let cases = chosen_cases(&model, &args.media, &args.cases)?;
+        let mut cases = chosen_cases(&model, &args.media, &args.cases)?;
+        if args.port == PortKind::Mlx {
+            mlx::check_family(model.family.name)?;
+            if args.cases.iter().any(|name| name == LIFECYCLE) {
+                refuse!("the lifecycle case checks parity's own engine. Leave it out with --port mlx.");
+            }
+            cases.retain(|case| !args.cases.is_empty() || ![LIFECYCLE, "video"].contains(&case.name));
+        }
         if let Some(pin) =
             lock.as_ref().map(|lock| lock.pin_for(&args.model, &checkpoint)).transpose()?.flatten()
         {
@@ -135,7 +153,12 @@ impl<'a> Job<'a> {
         let is_whole =
             self.cases.len() == cases::all(&self.model.spec, 1).len() && self.cases[0].0.name != "custom";
         let decodes_enough = args.media.max_new_tokens.is_none_or(|count| count >= DEFAULT_NEW_TOKENS);
-        is_whole && decodes_enough && self.fault.is_none() && !args.golden && args.verdict.gate().is_none()
+        is_whole
+            && decodes_enough
+            && args.port == PortKind::Iree
+            && self.fault.is_none()
+            && !args.golden
+            && args.verdict.gate().is_none()
     }
 
     fn gate(&self) -> Option<Gate> {
@@ -145,8 +168,29 @@ impl<'a> Job<'a> {
             .or(self.context.is_scored.then_some(Gate { tolerance: USUAL_GATE, enforced: false }))
     }
 
-    fn describe(&self, events: &dyn Events) -> Result<()> {
-        let target = self.args.port_args.target();
+    fn start_port<'s>(&'s self, events: &'s Reporter) -> Result<Port<'s>> {
+        let (args, model, target) = (self.args, &self.model, self.args.port_args.target());
+        if args.port == PortKind::Mlx {
+            events.send(Event::Activity("running mlx-vlm".into()));
+            let job = MlxJob {
+                checkpoint: &self.checkpoint,
+                family: model.family.name,
+                dtype: model.dtype,
+                max_patches: args.model.max_patches,
+                end_tokens: &model.prompter.end_tokens,
+                requests: self.cases.iter().map(|(case, _)| &case.requests[0].request).collect(),
+            };
+            let run = job.run()?;
+            run.facts
+                .changes
+                .iter()
+                .for_each(|change| events.send(Event::Note(format!("for mlx-vlm: {change}"))));
+            events.send(Event::Provenance(
+                "port",
+                json!({"name": "mlx", "versions": run.facts.versions, "changes": run.facts.changes}),
+            ));
+            return Ok(Port::Mlx(run));
+        }
         let port = json!({
             "name": "iree",
             "version": IREE_VERSION,
@@ -160,6 +204,13 @@ impl<'a> Job<'a> {
             "gate": self.args.verdict.gate().map(|gate| gate.tolerance),
         });
         events.send(Event::Provenance("port", port));
+        let on_compile = Box::new(|title: &str| events.send(Event::Activity(format!("compiling {title}"))));
+        let engine = Engine::new(model, target, self.cache, on_compile)?;
+        engine.compile_ahead(&self.cases[0].1[0], || !args.golden && !Interpreter::is_ready())?;
+        Ok(Port::Iree(Box::new(engine)))
+    }
+
+    fn describe_inputs(&self, events: &dyn Events) -> Result<()> {
         events.send(Event::Provenance(
             "inputs",
             json!(pin::case_hashes(self.cases.iter().map(|(case, _)| case))),
@@ -175,7 +226,7 @@ impl<'a> Job<'a> {
     }
 
     /// The reference, and how it came to be.
-    fn reference(&self, engine: &Engine<'_>, events: &dyn Events) -> Result<(Box<dyn Reference>, String)> {
+    fn reference(&self, events: &dyn Events) -> Result<(Box<dyn Reference>, String)> {
         let (args, family) = (self.args, self.model.family);
         if args.golden {
             let golden = Golden::open(family, args.golden_dir.as_deref())?;
@@ -184,7 +235,6 @@ impl<'a> Job<'a> {
             events.send(Event::Provenance("golden", json!(golden.manifest.digest())));
             return Ok((Box::new(golden), "golden".into()));
         }
-        engine.compile_ahead(&self.cases[0].1[0], || !Interpreter::is_ready())?;
         events.send(Event::Activity("importing torch and transformers".into()));
         let versions = &Interpreter::get()?.versions;
         if let Some(pin) =
@@ -239,10 +289,9 @@ impl<'a> Job<'a> {
 
     fn judge(&self, reporter: &Reporter) -> Result<Option<Qualification>> {
         let (args, model) = (self.args, &self.model);
-        self.describe(reporter)?;
-        let on_compile = Box::new(|title: &str| reporter.send(Event::Activity(format!("compiling {title}"))));
-        let mut engine = Engine::new(model, args.port_args.target(), self.cache, on_compile)?;
-        let (reference, origin) = self.reference(&engine, reporter)?;
+        self.describe_inputs(reporter)?;
+        let mut port = self.start_port(reporter)?;
+        let (reference, origin) = self.reference(reporter)?;
         for (case, prepared) in &self.cases {
             let mut stages = Vec::new();
             for part in &case.requests {
@@ -279,18 +328,25 @@ impl<'a> Job<'a> {
             events: reporter,
         };
         let mut buckets = BTreeSet::new();
-        for (case, prepared) in &self.cases {
+        for (index, (case, prepared)) in self.cases.iter().enumerate() {
             let mut judge = CaseJudge::new(case.name, settings);
             for (id, part) in case.requests.iter().enumerate() {
                 let least_tokens =
                     if case.actions.contains(&Action::Cancel(id)) { 1 } else { part.request.max_new_tokens };
                 judge.add_request(part.suffix(), reference.open(&part.request)?, least_tokens, part.repeats);
             }
-            buckets.extend(prepared.iter().flat_map(|prepared| engine.buckets(prepared)));
-            engine.poison_freed_slots = case.name == LIFECYCLE;
-            self.fault.inspect(|fault| fault.wrap_decode(&mut engine));
-            let schedule = Schedule { engine: &mut engine, requests: prepared, actions: &case.actions };
-            if judge.judge(&mut WithFault { schedule, fault: self.fault, model })? {
+            let has_breach = match &mut port {
+                Port::Mlx(run) => judge
+                    .judge(&mut run.request(index, reference.stage_names(&case.requests[0].request)?)?)?,
+                Port::Iree(engine) => {
+                    buckets.extend(prepared.iter().flat_map(|prepared| engine.buckets(prepared)));
+                    engine.poison_freed_slots = case.name == LIFECYCLE;
+                    self.fault.inspect(|fault| fault.wrap_decode(engine));
+                    let schedule = Schedule { engine, requests: prepared, actions: &case.actions };
+                    judge.judge(&mut WithFault { schedule, fault: self.fault, model })?
+                }
+            };
+            if has_breach {
                 settings.explain = None;
                 if !args.verdict.keep_going {
                     return Ok(None);

@@ -8,7 +8,7 @@ pub mod qualification;
 pub mod selftest;
 mod trace;
 
-pub use options::{MediaArgs, ModelArgs, PortArgs, RunArgs, VerdictArgs, parse_dtype, positive_number};
+pub use options::{MediaArgs, ModelArgs, PortArgs, RunArgs, VerdictArgs, positive_number};
 use serde_json::{Map, Value, json};
 
 use crate::checkpoint::Checkpoint;

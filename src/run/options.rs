@@ -20,12 +20,6 @@ use crate::tensor::DType;
 
 const DEFAULT_PROMPT: &str = "Describe what you see.";
 
-pub fn parse_dtype(text: &str) -> Result<DType, String> {
-    DType::parse(text)
-        .filter(|dtype| dtype.is_float() && *dtype != DType::F64)
-        .ok_or_else(|| "the choices are f32, bf16 and f16".to_owned())
-}
-
 pub fn positive_number(limit: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=limit as u64)
 }
@@ -165,7 +159,7 @@ impl MediaArgs {
 #[derive(Args, Clone, Debug, Default)]
 pub struct PortArgs {
     /// The port's compute type: f32, bf16 or f16 [default: f32, or a trace's own]
-    #[arg(long, value_parser = parse_dtype)]
+    #[arg(long, value_parser = DType::parse_compute)]
     pub dtype: Option<DType>,
     /// IREE's device
     #[arg(long, value_enum, default_value_t)]

@@ -66,6 +66,13 @@ impl DType {
         NAMES.iter().find(|(_, short, numpy)| name == *short || name == *numpy).map(|entry| entry.0)
     }
 
+    /// One of the types that a port may compute in.
+    pub fn parse_compute(name: &str) -> Result<Self, String> {
+        Self::parse(name)
+            .filter(|dtype| dtype.is_float() && *dtype != Self::F64)
+            .ok_or_else(|| "the choices are f32, bf16 and f16".to_owned())
+    }
+
     /// `None` on overflow, which a damaged header can ask for. An empty axis does not excuse it.
     pub fn byte_count(self, shape: &[usize]) -> Option<usize> {
         let bytes = shape.iter().try_fold(self.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)))?;

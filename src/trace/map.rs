@@ -11,7 +11,6 @@ use unicode_normalization::UnicodeNormalization;
 use crate::error::{Error, Result, refuse};
 use crate::files::text::{self, wildcard_matches};
 use crate::formats::check_rank;
-use crate::run::parse_dtype;
 use crate::tensor::{DType, Tensor};
 
 const SCHEMA: u32 = 1;
@@ -68,7 +67,7 @@ impl Map {
             refuse!("[rename] `{to}` has more `*` than `{from}`. Each takes what one of those stood for.");
         }
         for (pattern, name) in &map.dtype {
-            let dtype = parse_dtype(name.trim())
+            let dtype = DType::parse_compute(name.trim())
                 .map_err(|choices| Error::Input(format!("[dtype] `{pattern}` is `{name}`; {choices}.")))?;
             match pattern.trim() {
                 CACHE | "kv.*" => map.cache_dtype = Some(dtype),

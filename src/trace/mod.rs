@@ -1,6 +1,7 @@
 //! Another port's dump, as a system under test.
 
 pub mod map;
+pub mod mlx;
 
 use std::collections::HashMap;
 use std::path::Path;

@@ -31,7 +31,9 @@ def attention_scale(scene: Scene) -> Iterator[Hypothesis]:
         def scaled(attend: Any, *args: Any, scale: float = width**-0.5, **kwargs: Any) -> Any:
             return attend(*args, **{**kwargs, "scaling": scale})
 
-        yield _attention("attention-scale", f"scores are scaled by 1/sqrt({width}); the reference uses 1/sqrt({own**-2:.4g})", scaled)
+        yield _attention(
+            "attention-scale", f"scores are scaled by 1/sqrt({width}); the reference uses 1/sqrt({own**-2:.4g})", scaled
+        )
 
 
 def gqa_order(scene: Scene) -> Iterator[Hypothesis]:
@@ -47,7 +49,9 @@ def gqa_order(scene: Scene) -> Iterator[Hypothesis]:
 def masks(scene: Scene) -> Iterator[Hypothesis]:
     def with_mask(hidden: Tensor | None) -> Any:
         def masked(attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Any:
-            mask = None if hidden is None else torch.zeros(hidden.shape, dtype=query.dtype).masked_fill(hidden, -torch.inf)
+            mask = (
+                None if hidden is None else torch.zeros(hidden.shape, dtype=query.dtype).masked_fill(hidden, -torch.inf)
+            )
             kwargs.pop("attention_mask", None)
             return attend(module, query, key, value, mask, **kwargs)
 
@@ -74,8 +78,16 @@ def segments(scene: Scene) -> Iterator[Hypothesis]:
     towers = [module for module in scene.modules.values() if hasattr(module, "fullatt_block_indexes")]
     if not torch.equal(own, frames):
         options = [
-            ("full-attention-everywhere", "the block attends to the whole picture; the reference attends within windows", frames),
-            ("full-attention-everywhere", "the block attends to the whole request; the reference attends within windows", everything),
+            (
+                "full-attention-everywhere",
+                "the block attends to the whole picture; the reference attends within windows",
+                frames,
+            ),
+            (
+                "full-attention-everywhere",
+                "the block attends to the whole request; the reference attends within windows",
+                everything,
+            ),
         ]
     else:
         joined = ("images-not-isolated", "pictures") if len(grid) > 1 else ("frames-not-isolated", "frames")

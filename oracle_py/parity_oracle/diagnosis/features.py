@@ -19,7 +19,9 @@ def class_token(scene: Scene) -> Iterator[Hypothesis]:
             table = module.position_embeddings if has_weight(module, "cls_token") else module.position_embedding.weight
             return (forward(*args, **kwargs) - table).roll(-1, dims=1) + table
 
-        yield Hypothesis("class-token", "the class token is last; the reference puts it first", Change({path: appended}))
+        yield Hypothesis(
+            "class-token", "the class token is last; the reference puts it first", Change({path: appended})
+        )
 
 
 def projector_input(scene: Scene) -> Iterator[Hypothesis]:
@@ -31,13 +33,17 @@ def projector_input(scene: Scene) -> Iterator[Hypothesis]:
     for shift in (-1, 1):
         other = own + shift if isinstance(own, int) else [layer + shift for layer in own]
         detail = f"the features come from hidden state {other}; the reference takes {own}"
-        yield Hypothesis("feature-layer", detail, Change(patches=[partial(patch.object, config, "vision_feature_layer", other)]))
+        yield Hypothesis(
+            "feature-layer", detail, Change(patches=[partial(patch.object, config, "vision_feature_layer", other)])
+        )
     for path in (path for path in scene.modules if path.endswith("post_layernorm")):
 
         def normed(forward: Any, features: Tensor, norm: Any = scene.modules[path]) -> Any:
             return forward(type(norm).forward(norm, features))
 
-        yield Hypothesis("extra-norm", "the tower's last norm is applied to the features", Change({projectors[0]: normed}))
+        yield Hypothesis(
+            "extra-norm", "the tower's last norm is applied to the features", Change({projectors[0]: normed})
+        )
 
 
 def window_restore(scene: Scene) -> Iterator[Hypothesis]:
@@ -45,7 +51,10 @@ def window_restore(scene: Scene) -> Iterator[Hypothesis]:
     for path in scene.of_kind(lambda module: hasattr(module, "fullatt_block_indexes")) if grid is not None else ():
         assert grid is not None
         index = window_plan(scene.modules[path], grid)[0]
-        options = {"the window permutation is applied again; the reference inverts it": index[index], "the features are left in window order": index}
+        options = {
+            "the window permutation is applied again; the reference inverts it": index[index],
+            "the features are left in window order": index,
+        }
         for detail, order in options.items():
 
             def reordered(forward: Any, *args: Any, order: Tensor = order, **kwargs: Any) -> Any:

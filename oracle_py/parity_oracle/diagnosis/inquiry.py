@@ -24,11 +24,15 @@ class Inquiry:
         self.port = port
         self.baseline = self.scene.watch()
         offer = session.offers["baseline"]
-        expected = offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
+        expected = (
+            offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
+        )
         # If an unchanged replay differs, a changed one proves nothing.
         self.is_faithful = _distance(expected, self.baseline) <= 0.01 * _distance(port, expected)
         sources = IN_THE_MODEL if self.scene.step >= 0 else preprocessing.HYPOTHESES
-        self.hypotheses: list[Hypothesis] = [h for source in sources for h in source(self.scene)] if self.is_faithful else []
+        self.hypotheses: list[Hypothesis] = (
+            [h for source in sources for h in source(self.scene)] if self.is_faithful else []
+        )
 
     def evaluate(self, index: int) -> tuple[Tensor, Tensor] | None:
         """The truth and the baseline under one hypothesis, unless it brings the port no nearer."""

@@ -13,8 +13,18 @@ from .replay import Change
 from .scene import Hypothesis, Scene, has_weight
 
 EPSILONS = (1e-5, 1e-6, 1e-8, 1e-12)
-ACTIVATIONS = {"gelu": "erf GELU", "gelu_pytorch_tanh": "tanh GELU", "quick_gelu": "quick GELU", "silu": "SiLU", "relu": "ReLU"}
-_ACTIVATION_CLASSES = (nn.GELU, nn.SiLU, *(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()))
+ACTIVATIONS = {
+    "gelu": "erf GELU",
+    "gelu_pytorch_tanh": "tanh GELU",
+    "quick_gelu": "quick GELU",
+    "silu": "SiLU",
+    "relu": "ReLU",
+}
+_ACTIVATION_CLASSES = (
+    nn.GELU,
+    nn.SiLU,
+    *(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()),
+)
 
 
 def _epsilon_name(module: nn.Module) -> str | None:
@@ -45,7 +55,9 @@ def activation(scene: Scene) -> Iterator[Hypothesis]:
             def swapped(forward: Any, x: Tensor, other: Any = get_activation(key)) -> Any:  # noqa: B008
                 return other(x)
 
-            yield Hypothesis("activation", f"{names} is {title}; the reference uses {own}", Change(dict.fromkeys(paths, swapped)))
+            yield Hypothesis(
+                "activation", f"{names} is {title}; the reference uses {own}", Change(dict.fromkeys(paths, swapped))
+            )
 
 
 def bias_dropped(scene: Scene) -> Iterator[Hypothesis]:
@@ -73,7 +85,9 @@ def tied_head(scene: Scene) -> Iterator[Hypothesis]:
 
     for path in scene.span:
         if path.endswith("lm_head"):
-            yield Hypothesis("tied-head", "the head is the embedding; the checkpoint has a head of its own", Change({path: tied}))
+            yield Hypothesis(
+                "tied-head", "the head is the embedding; the checkpoint has a head of its own", Change({path: tied})
+            )
 
 
 HYPOTHESES = [norm_epsilon, activation, bias_dropped, tied_head]

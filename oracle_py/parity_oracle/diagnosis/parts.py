@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..passes import arguments_by_key
 from ..taps import selected
 from .replay import Change, replay
 from .scene import Scene
@@ -42,10 +43,17 @@ def parts(scene: Scene, is_truth: bool) -> dict[str, Tensor]:
     def rotation(rotate: Any, *args: Any, **kwargs: Any) -> Any:
         turned = rotate(*args, **kwargs)
         # The decoders hold `[1, heads, rows, width]`, the towers `[rows, heads, width]`.
-        found["rope"] = torch.cat([(side[0].transpose(0, 1) if side.ndim == 4 else side).flatten(1) for side in turned], dim=1)
+        found["rope"] = torch.cat(
+            [(side[0].transpose(0, 1) if side.ndim == 4 else side).flatten(1) for side in turned], dim=1
+        )
         return turned
 
-    modules = {path: keeping(part) for path in scene.span for part, names in OUTPUTS.items() if path.rpartition(".")[2] in names}
+    modules = {
+        path: keeping(part)
+        for path in scene.span
+        for part, names in OUTPUTS.items()
+        if path.rpartition(".")[2] in names
+    }
     replay(scene.session, Change(modules, {"rotation": rotation}), is_truth=is_truth)
     return found
 
@@ -63,9 +71,11 @@ def materials(scene: Scene) -> dict[str, Tensor]:
     path = scene.session.offers["truth"].tap.module
     if not path or path not in scene.calls:
         return {}
-    call, found = scene.calls[path], {}
-    for name, value in {**dict(enumerate(call.args)), **call.kwargs}.items():
+    call, found = scene.calls[path], dict[str, Tensor]()
+    for name, value in arguments_by_key(call.args, call.kwargs).items():
         members = {f"{name}.{at}": item for at, item in enumerate(value)} if isinstance(value, tuple) else {name: value}
         found |= {f"input.{name}": item for name, item in members.items() if isinstance(item, Tensor)}
     overlay = scene.script.oracle.weights.overlay
-    return found | {f"{path}.{name}": overlay.get(id(weight), weight) for name, weight in scene.modules[path].named_parameters()}
+    return found | {
+        f"{path}.{name}": overlay.get(id(weight), weight) for name, weight in scene.modules[path].named_parameters()
+    }

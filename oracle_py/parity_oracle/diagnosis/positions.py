@@ -18,7 +18,9 @@ THETAS = (1e4, 1e5, 5e5, 1e6)
 def rotary_positions(scene: Scene) -> dict[str, Tensor]:
     """The positions that each rotary module of this step was given."""
     calls = {path: call for path, call in scene.calls.items() if is_rotary(scene.modules[path])}
-    given = {path: call.kwargs.get("position_ids", call.args[-1] if call.args else None) for path, call in calls.items()}
+    given = {
+        path: call.kwargs.get("position_ids", call.args[-1] if call.args else None) for path, call in calls.items()
+    }
     return {path: value for path, value in given.items() if isinstance(value, Tensor) and not value.is_floating_point()}
 
 
@@ -63,7 +65,11 @@ def rotation(scene: Scene) -> Iterator[Hypothesis]:
     options = [
         ("rope-missing", "queries and keys are not rotated", unrotated),
         ("rope-pairing", "RoPE turns adjacent channels; the reference pairs the two halves", paired(evens_first, True)),
-        ("rope-pairing", "RoPE pairs the two halves; the reference turns adjacent channels", paired(lambda width: evens_first(width).argsort(), False)),
+        (
+            "rope-pairing",
+            "RoPE pairs the two halves; the reference turns adjacent channels",
+            paired(lambda width: evens_first(width).argsort(), False),
+        ),
     ]
     for name, detail, around in options:
         yield Hypothesis(name, detail, Change(functions={"rotation": around}))
@@ -84,7 +90,11 @@ def frequencies(scene: Scene) -> Iterator[Hypothesis]:
         coarse = _with_positions(path, lambda positions: positions.bfloat16().long())
         yield Hypothesis("rope-low-precision", "RoPE's frequencies are rounded to bf16", Change(patches=rounded))
         yield Hypothesis("rope-low-precision", "RoPE's positions are rounded to bf16", Change(coarse))
-        yield Hypothesis("rope-low-precision", "RoPE's positions and frequencies are rounded to bf16", Change(coarse, patches=rounded))
+        yield Hypothesis(
+            "rope-low-precision",
+            "RoPE's positions and frequencies are rounded to bf16",
+            Change(coarse, patches=rounded),
+        )
 
 
 def sequential_positions(scene: Scene) -> Iterator[Hypothesis]:
@@ -95,9 +105,13 @@ def sequential_positions(scene: Scene) -> Iterator[Hypothesis]:
         if positions.ndim == 3:
             plain = _with_positions(path, lambda own: torch.arange(seen - own.shape[-1], seen).expand_as(own))
             if scene.step == 0:
-                yield Hypothesis("position-routing", "positions count 0, 1, 2; the reference uses M-RoPE's", Change(plain))
+                yield Hypothesis(
+                    "position-routing", "positions count 0, 1, 2; the reference uses M-RoPE's", Change(plain)
+                )
             else:
-                yield Hypothesis("mrope-delta-lost", "the position is the cache's length, without the M-RoPE delta", Change(plain))
+                yield Hypothesis(
+                    "mrope-delta-lost", "the position is the cache's length, without the M-RoPE delta", Change(plain)
+                )
 
 
 HYPOTHESES = [rotation, frequencies, sequential_positions]

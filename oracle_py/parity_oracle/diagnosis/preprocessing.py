@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import PIL.Image
 import torch
 from torch import Tensor
+from torchvision.transforms.v2 import functional
 
 from ..families.qwen import grid_of
 from ..processing import media_processor
@@ -38,14 +40,33 @@ def _media(scene: Scene) -> Any:
     return media_processor(scene.script.family.processor, scene.script.request)
 
 
+def _resize_with_pillow(images: Tensor, size: list[int], interpolation: Any, antialias: bool) -> Tensor:
+    pictures = [functional.to_pil_image(image) for image in images.reshape(-1, *images.shape[-3:])]
+    resample = PIL.Image.Resampling[interpolation.name]
+    resized = [functional.pil_to_tensor(picture.resize((size[1], size[0]), resample)) for picture in pictures]
+    return torch.stack(resized).reshape(*images.shape[:-2], *size)
+
+
 def pixels(scene: Scene) -> Iterator[Hypothesis]:
     if not scene.stage.endswith(".resized"):
         return
     media = _media(scene)
-    yield Hypothesis("channel-order", "the channels are BGR; the reference has RGB", Change(output=lambda own: own.flip(-1)))
-    yield Hypothesis("exif-ignored", "the EXIF orientation is not applied", _reprocessed(scene, (scene.script.request, "apply_exif", False)))
+    yield Hypothesis(
+        "channel-order", "the channels are BGR; the reference has RGB", Change(output=lambda own: own.flip(-1))
+    )
+    yield Hypothesis(
+        "exif-ignored",
+        "the EXIF orientation is not applied",
+        _reprocessed(scene, (scene.script.request, "apply_exif", False)),
+    )
     half_up = (sys.modules[type(media).__module__], "round", lambda number: math.floor(number + 0.5))
-    yield Hypothesis("resize-rounding", "a tie in the size is rounded up; the reference rounds it to even", _reprocessed(scene, half_up))
+    yield Hypothesis(
+        "resize-rounding",
+        "a tie in the size is rounded up; the reference rounds it to even",
+        _reprocessed(scene, half_up),
+    )
+    detail = "the resize is Pillow's; the reference uses torchvision's, which rounds differently"
+    yield Hypothesis("resize-library", detail, _reprocessed(scene, (functional, "resize", _resize_with_pillow)))
     for number, title in FILTERS.items():
         detail = f"the resize is {title}; the reference uses {FILTERS.get(int(media.resample), 'another filter')}"
         yield Hypothesis("resize-filter", detail, _reprocessed(scene, (media, "resample", number)))
@@ -55,24 +76,41 @@ def patches(scene: Scene) -> Iterator[Hypothesis]:
     if scene.stage != "patches":
         return
     media = _media(scene)
-    known = [(type(media).image_mean, type(media).image_std), ([0.5] * 3, [0.5] * 3), ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+    known = [
+        (type(media).image_mean, type(media).image_std),
+        ([0.5] * 3, [0.5] * 3),
+        ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
     for mean, std in dict.fromkeys((tuple(mean), tuple(std)) for mean, std in known):
-        detail = f"the mean is {list(mean)} and the std {list(std)}; the checkpoint says {list(media.image_mean)} and {list(media.image_std)}"
-        yield Hypothesis("normalise-constants", detail, _reprocessed(scene, (media, "image_mean", mean), (media, "image_std", std)))
+        own = f"{list(media.image_mean)} and {list(media.image_std)}"
+        detail = f"the mean is {list(mean)} and the std {list(std)}; the checkpoint says {own}"
+        yield Hypothesis(
+            "normalise-constants", detail, _reprocessed(scene, (media, "image_mean", mean), (media, "image_std", std))
+        )
 
     grid = grid_of(scene.script.processed.inputs)
     if grid is None:
         return
-    for detail, shape in {"last; the reference has it first": (3, -1), "first; the reference has it last": (-1, 3)}.items():
+    for detail, shape in {
+        "last; the reference has it first": (3, -1),
+        "first; the reference has it last": (-1, 3),
+    }.items():
         turned = partial(lambda own, shape: own.unflatten(1, shape).transpose(1, 2).flatten(1), shape=shape)
         yield Hypothesis("patch-channel-order", f"within a patch the channel is {detail}", Change(output=turned))
 
     def in_raster_order(own: Tensor) -> Tensor:
         merge, parts = getattr(media, "merge_size", 2), own.split(grid.prod(-1).tolist())
-        groups = [part.reshape(-1, width // merge, merge, merge, own.shape[-1]) for part, width in zip(parts, grid[:, 2].tolist(), strict=True)]
+        groups = [
+            part.reshape(-1, width // merge, merge, merge, own.shape[-1])
+            for part, width in zip(parts, grid[:, 2].tolist(), strict=True)
+        ]
         return torch.cat([part.transpose(1, 2).flatten(0, 3) for part in groups])
 
-    yield Hypothesis("patch-row-order", "patches are in raster order; the reference keeps merge groups together", Change(output=in_raster_order))
+    yield Hypothesis(
+        "patch-row-order",
+        "patches are in raster order; the reference keeps merge groups together",
+        Change(output=in_raster_order),
+    )
 
 
 def _runs(scene: Scene) -> list[tuple[bool, list[int]]]:
@@ -88,7 +126,11 @@ def placeholders(scene: Scene) -> Iterator[Hypothesis]:
     views = scene.script.family.views_per_medium(scene.script.request)
     kept = iter([view == 0 for count in views for view in range(count)])
     ids = [token for is_feature, run in _runs(scene) if not is_feature or next(kept, True) for token in run]
-    yield Hypothesis("placeholder-count", "a split picture has placeholders for one tile only", Change(output=lambda _: torch.tensor(ids)))
+    yield Hypothesis(
+        "placeholder-count",
+        "a split picture has placeholders for one tile only",
+        Change(output=lambda _: torch.tensor(ids)),
+    )
 
 
 def position_ids(scene: Scene) -> Iterator[Hypothesis]:

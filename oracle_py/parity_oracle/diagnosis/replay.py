@@ -38,7 +38,9 @@ class _ReachedError(BaseException):
 
 class _Replay(Pass):
     def __init__(self, session: Session, precision: Precision, is_truth: bool, change: Change, use_mixed: bool) -> None:
-        super().__init__(session.script, precision, self._answer, is_truth=is_truth, mixed=session.mixed if use_mixed else None)
+        super().__init__(
+            session.script, precision, self._answer, is_truth=is_truth, mixed=session.mixed if use_mixed else None
+        )
         self.change = change
         self.original = session.passes["truth" if is_truth else "baseline"].run
         self.failing = session.offers["truth"].tap
@@ -48,18 +50,20 @@ class _Replay(Pass):
 
     def _answer(self, offer: Offer) -> Tensor | None:
         if offer.tap.stage == self.failing.stage:
-            shown = offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
+            shown = (
+                offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
+            )
             raise _ReachedError(shown)
         return self.supplied.get(offer.tap.stage)
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outline = self.original.outlines.get(call)
         taps = [tap for tap in self._taps.get(call, ()) if not tap.is_before_call]
-        if outline and call[0] not in self.rerun and taps[0].select == "output" and taps[0].stage in self.supplied:
-            if all(tap.stage != self.failing.stage or tap.select == "output" for tap in taps):
-                # The port's tensor is about to take this one's place.
-                blank = torch.zeros((), dtype=current().dtype).expand(outline[1])
-                return blank if outline[0] is None else (blank, *outline[0])
+        is_supplied = all(tap.select == "output" for tap in taps) and bool(taps) and taps[0].stage in self.supplied
+        if outline and is_supplied and call[0] not in self.rerun:
+            # The port's tensor is about to take this one's place.
+            blank = torch.zeros((), dtype=current().dtype).expand(outline[1])
+            return blank if outline[0] is None else (blank, *outline[0])
         around = self.change.modules.get(call[0])
         changed = forward if around is None else lambda *args, **kwargs: around(forward, *args, **kwargs)
         return super().compute(call, changed, args, kwargs)

@@ -25,7 +25,9 @@ def frame_bounds(grid: Tensor) -> Tensor:
 
 def window_plan(tower: Any, grid: Tensor) -> tuple[Tensor, Tensor]:
     """`window_index` and `cu_window_seqlens`, by the function that the tower itself calls."""
-    index, bounds = _vision_utils().get_vision_window_index(grid, tower.spatial_merge_size, tower.window_size, tower.patch_size)
+    index, bounds = _vision_utils().get_vision_window_index(
+        grid, tower.spatial_merge_size, tower.window_size, tower.patch_size
+    )
     return index, bounds
 
 

@@ -92,7 +92,10 @@ class RemoteYoutuVL(Family):
         return [
             rope_tap(layers),
             Tap("vision.embed", f"{layers}.0", "input", view=rows, depends=depends[:2]),
-            *(Tap(f"vision.layer.{at}", f"{layers}.{at}", view=rows, depends=depends) for at in range(self.depth(layers))),
+            *(
+                Tap(f"vision.layer.{at}", f"{layers}.{at}", view=rows, depends=depends)
+                for at in range(self.depth(layers))
+            ),
             Tap("vision.norm", "siglip2.vision_model.post_layernorm", view=ordered, depends=depends[:2]),
             Tap("vision.merger", "merger", view=ordered, depends=depends[:2]),
             Tap("vision.features", "merger", view=rows, depends=depends[:2]),

@@ -38,7 +38,9 @@ class YoutuProcessor:
         """`[rows of groups, columns of groups, patches in a group, dy * dx * channel]`."""
         images, merge = self.image_processor, self.merge
         patch, (rows, columns) = images.patch_size, self.grid(image.height, image.width, cap)
-        pixels = images.resize(images.process_image(image), SizeDict(height=rows * patch, width=columns * patch), images.resample)
+        pixels = images.resize(
+            images.process_image(image), SizeDict(height=rows * patch, width=columns * patch), images.resample
+        )
         constants = (tuple(images.image_mean), tuple(images.image_std))
         values: Tensor = images.rescale_and_normalize(
             pixels, images.do_rescale, images.rescale_factor, images.do_normalize, *constants

@@ -77,13 +77,17 @@ class TraceScript:
         if not all(self.given):
             first = getattr(oracle.model, "main_input_name", "input_ids")
             where = "the first call" if not self.given[0] else f"later step {self.given.index({})}"
-            raise InputError(f"the trace has no input for {where}. Dump what the model was given, as `input.{first}` and so on.")
+            raise InputError(
+                f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on."
+            )
         if len(self.given) > 1 and not cache_argument(oracle.model):
             raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
 
     def _argument(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self.arguments:
-            raise InputError(f"`input.{name}` is not an argument of the model's forward. Nearest: {nearest(name, list(self.arguments))}.")
+            raise InputError(
+                f"`input.{name}` is not an argument of the model's forward. Nearest: {nearest(name, list(self.arguments))}."
+            )
         if name.endswith(("ids", "attention_mask")) and tensor.ndim == 1:
             tensor = tensor[None]
         return tensor if tensor.is_floating_point() or tensor.dtype == torch.bool else tensor.long()
@@ -109,7 +113,9 @@ class TraceScript:
             inputs["attention_mask"] = None if mask.all() else mask
         if "mm_token_type_ids" in self.arguments and "input_ids" in inputs and index == 0:
             # Without them Qwen silently takes 1D positions.
-            kinds = [inputs["input_ids"] == getattr(model.config, f"{kind}_token_id", -1) for kind in ("image", "video")]
+            kinds = [
+                inputs["input_ids"] == getattr(model.config, f"{kind}_token_id", -1) for kind in ("image", "video")
+            ]
             inputs.setdefault("mm_token_type_ids", kinds[0].long() + 2 * kinds[1].long())
         # An M-RoPE model remembers its delta from one call to the next.
         remembering = next((module for module in model.modules() if hasattr(module, "rope_deltas")), None)
@@ -131,12 +137,16 @@ class TraceScript:
         step = Step(self._inputs(index, carried, mask), [])
         padding = None if mask is None or mask.all() else mask
         names = [name for name in self.names if name.step == index]
-        tables = [name for name in names if name.module in self.oracle.modules and is_rotary(self.oracle.modules[name.module])]
+        tables = [
+            name for name in names if name.module in self.oracle.modules and is_rotary(self.oracle.modules[name.module])
+        ]
         for name in names:
             view = Traced(self.shapes[name.text], padding, self._is_head(name), name.cache is not None)
             if name.cache:
                 depends = tuple(table.text for table in tables)
-                step.cache_taps.setdefault(name.cache[0], []).append(Tap(name.text, "", name.cache[1], view=view, depends=depends))
+                step.cache_taps.setdefault(name.cache[0], []).append(
+                    Tap(name.text, "", name.cache[1], view=view, depends=depends)
+                )
             else:
                 # A table serves the layers that share its parent.
                 served = [table.text for table in tables if name.module.startswith(table.module.rpartition(".")[0])]

@@ -66,7 +66,10 @@ def _orders(port: Tensor, own: Tensor) -> list[tuple[int, ...] | None]:
         return []
     wanted = [size for size in own.shape if size != 1]
     orders = itertools.permutations(range(port.ndim)) if port.ndim <= 4 else ()
-    return [None, *(order for order in orders if [port.shape[axis] for axis in order if port.shape[axis] != 1] == wanted)]
+    return [
+        None,
+        *(order for order in orders if [port.shape[axis] for axis in order if port.shape[axis] != 1] == wanted),
+    ]
 
 
 def survey(script: TraceScript, dtype: torch.dtype, tensors: dict[str, Tensor]) -> Survey:
@@ -94,7 +97,11 @@ def survey(script: TraceScript, dtype: torch.dtype, tensors: dict[str, Tensor]) 
     unreached = [name for name in script.names if name.text not in result.stages]
     if unreached:
         raise InputError(_unmatched_message(script, unreached, run.matches))
-    repeated = [place for place, count in Counter((n.step, n.cache, n.module, n.select, n.call) for n in script.names).items() if count > 1]
+    repeated = [
+        place
+        for place, count in Counter((n.step, n.cache, n.module, n.select, n.call) for n in script.names).items()
+        if count > 1
+    ]
     if repeated:
         raise InputError(f"the trace names one tensor of `{repeated[0][2]}` twice. Keep one.")
     is_leaf = {path: next(module.children(), None) is None for path, module in script.oracle.modules.items()}
@@ -109,7 +116,9 @@ def _unmatched_message(script: TraceScript, unreached: list[Any], matches: dict[
         if name.cache:
             lines.append(f"`{name.text}`: the model caches no such layer on these inputs.")
         elif name.module in paths:
-            lines.append(f"`{name.text}`: that module gives no such tensor on these inputs, or is not called that often.")
+            lines.append(
+                f"`{name.text}`: that module gives no such tensor on these inputs, or is not called that often."
+            )
         else:
             lines.append(f"`{name.text}` matches no module. Nearest: {nearest(name.module, paths)}.")
     if len(unreached) > 8:
@@ -117,7 +126,10 @@ def _unmatched_message(script: TraceScript, unreached: list[Any], matches: dict[
     lines.append("Rename or ignore them in a map file, and pass it with --map.")
     if matches:
         lines += ["Proposed from matching values, and not applied:", "", "[rename]"]
-        lines += [f"{json.dumps(name)} = {json.dumps(path)}  # error {error:.1e}" for name, (error, path, _) in matches.items()]
+        lines += [
+            f"{json.dumps(name)} = {json.dumps(path)}  # error {error:.1e}"
+            for name, (error, path, _) in matches.items()
+        ]
         turned = [f"{json.dumps(path)} = {list(order)}" for _, path, order in matches.values() if order]
         lines += ["", "[permute]", *turned] if turned else []
     return "\n".join(lines)

@@ -44,7 +44,11 @@ impl<'g> Value<'g> {
             return self;
         }
         // Nothing converts between the two 16-bit floats directly.
-        let from = if dtype.size() == 2 { self.wide() } else { self };
+        let mut from = if dtype.size() == 2 { self.wide() } else { self };
+        // IREE drops a conversion to bf16 that is followed by one back, and the rounding with it.
+        if dtype == DType::Bf16 {
+            from = self.graph.apply("reduce_precision", &[from], ", format = e8m7", from.ty());
+        }
         self.graph.apply("convert", &[from], "", Type::new(dtype, &self.shape()))
     }
 

@@ -107,15 +107,22 @@ impl Compiler {
         if let Some(program) = folders::recall("programs", identity) {
             return Ok(program);
         }
-        on_miss();
+        // Specs that differ elsewhere often share a graph, and the compiler sees nothing else.
+        let of_graph = self.target.identity("", graph, workload);
+        let program = folders::recall("programs", &of_graph)
+            .map_or_else(|| self.compile_anew(graph, workload, on_miss), Ok)?;
+        [identity, &of_graph].iter().for_each(|key| folders::remember("programs", key, &program));
+        Ok(program)
+    }
+
+    fn compile_anew(&self, graph: &str, workload: Workload, announce: impl FnOnce()) -> Result<Vec<u8>> {
+        announce();
         let compiler = self.library.get_or_init(Self::load).as_ref().map_err(Error::clone)?;
-        let program = compiler.compile_str(graph, self.target.flags(workload)).map_err(|cause| {
+        compiler.compile_str(graph, self.target.flags(workload)).map_err(|cause| {
             let cause: String = cause.to_string().chars().take(1500).collect();
             Error::Environment(format!(
                 "IREE did not compile it. Check any --iree-flag. The compiler said: {cause}"
             ))
-        })?;
-        folders::remember("programs", identity, &program);
-        Ok(program)
+        })
     }
 }

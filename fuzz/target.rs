@@ -1,0 +1,29 @@
+#![no_main]
+// Only the parsing half of each module is reached from here.
+#![allow(dead_code, unused_imports)]
+
+#[path = "../src/error.rs"]
+mod error;
+mod exercise;
+#[path = "../src/files/mod.rs"]
+mod files;
+#[path = "../src/formats/mod.rs"]
+mod formats;
+#[path = "../src/limits.rs"]
+mod limits;
+#[path = "../src/tensor/mod.rs"]
+mod tensor;
+
+#[path = "../src/gate"]
+mod gate {
+    pub mod config;
+}
+
+#[path = "../src/trace"]
+mod trace {
+    pub mod map;
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    exercise::every_parser(bytes);
+});

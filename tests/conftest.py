@@ -1,0 +1,55 @@
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import forked
+
+ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / folder) for folder in ("python", "tools", "tests"))
+# Two test workers share two cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def parity(tmp_path):
+    """Runs the command in the test's own folder. A command that writes a report gets a new folder for it."""
+    numbers = itertools.count()
+
+    def call(*words, **options):
+        if words[0] in ("run", "compare", "gate") and "--out" not in words:
+            words = (*words, "--out", tmp_path / f"out{next(numbers)}")
+        return forked.run(*words, "--threads", 1, **{"cwd": tmp_path, **options})
+
+    return call
+
+
+@pytest.fixture
+def own_cache(tmp_path):
+    """An environment with no qualification on record. It shares the compiled programs, to save time."""
+    programs = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "parity/programs"
+    programs.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache/parity").mkdir(parents=True)
+    (tmp_path / "cache/parity/programs").symlink_to(programs)
+    return {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+
+
+@pytest.fixture(scope="session")
+def shared_checkpoint(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fixtures")
+
+    def folder(family, geometry="shallow"):
+        path = root / f"{family}-{geometry}"
+        if not path.exists():
+            assert forked.run("fixture", "--family", family, "--geometry", geometry, "--out", path).code == 0
+        return path
+
+    return folder
+
+
+@pytest.fixture
+def checkpoint(shared_checkpoint, tmp_path):
+    """A copy of a shallow fixture, which the test may change."""
+    return lambda family, name="model": Path(shutil.copytree(shared_checkpoint(family), tmp_path / name))

@@ -1,0 +1,165 @@
+"""Kills, full disks, damaged caches, limits and missing tools: never a pass, and never a half-written file."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import forked
+from helpers import BINARY, PICTURES, assert_passes, assert_refused, png, save_texture, shallow, stages, wait_for
+
+QUICK = ("run", *shallow("llama"), "--case", "text_only", "--max-new-tokens", 1)
+GOLDEN = ("run", "--family", "llama", "--golden", "--case", "text_only", "--max-new-tokens", 1)
+
+
+def hang_in_the_second_layer():
+    """Makes the oracle sleep in Python for good, so that only a signal can end the run."""
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    forward = LlamaAttention.forward
+
+    def hanging(self, *args, **kwargs):
+        if self.layer_idx == 1:
+            open("hanging", "w").close()
+            time.sleep(3600)
+        return forward(self, *args, **kwargs)
+
+    LlamaAttention.forward = hanging
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+def test_a_signal_inside_python_leaves_a_valid_incomplete_report(tmp_path, sent, code):
+    running = forked.Running(*QUICK, "--out", "out", cwd=tmp_path, before=hang_in_the_second_layer)
+    wait_for((tmp_path / "hanging").exists)
+    os.kill(running.process.pid, sent)
+    result = running.wait(60)
+    assert (result.code, result.report["verdict"]) == (code, "incomplete")
+    assert "<error" in (result.out / "junit.xml").read_text()
+    if sent != signal.SIGKILL:
+        assert [stages(result)[f"text.layer.{at}"]["status"] for at in (0, 1)] == ["pass", "not_run"]
+
+
+def break_the_oracle():
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    LlamaMLP.forward = lambda self, x: {}["a missing key"]
+
+
+def test_a_python_exception_is_one_readable_line(parity):
+    result = parity(*QUICK, before=break_the_oracle, env={"PARITY_TRACEBACK": ""})
+    assert_refused(result, "the oracle raised KeyError: 'a missing key'", code=3)
+    assert ("Traceback" in result.stderr, result.report["verdict"]) == (False, "incomplete")
+
+
+def limit_files_to_30_kb():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+
+def test_a_full_disk_is_exit_3_and_leaves_nothing_to_believe(parity, tmp_path):
+    np.savez(tmp_path / "x.npz", **{f"t{at}": np.ones(64) for at in range(200)})
+    result = parity("compare", "x.npz", "x.npz", before=limit_files_to_30_kb)
+    assert_refused(result, "cannot write", code=3)
+    assert (result.report["verdict"], [path.name for path in result.out.iterdir()]) == ("incomplete", ["report.json"])
+
+    before = set(tmp_path.iterdir())
+    assert_refused(
+        parity("fixture", "--family", "llama", "--out", "model", before=limit_files_to_30_kb), "cannot write", code=3
+    )
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_a_folder_that_cannot_be_written_or_is_not_empty_is_refused(parity, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    assert_refused(parity(*GOLDEN, "--out", "file/out"), "cannot write", code=3)
+    assert_refused(parity(*GOLDEN, "--out", "."), "not an empty folder")
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_the_cache_survives_two_runs_at_once_and_damage_and_is_not_needed(parity, tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    both = [forked.Running(*GOLDEN, "--out", name, cwd=tmp_path, env=env) for name in "ab"]
+    for running in both:
+        assert_passes(running.wait())
+    entries = sorted((tmp_path / "cache/parity/programs").iterdir())
+    assert entries
+    no_compiler = env | {"PARITY_PYTHON": "nowhere"}
+    assert_passes(parity(*GOLDEN, env=no_compiler))
+
+    contents = [entry.read_bytes() for entry in entries]
+    for at, entry in enumerate(entries):
+        entry.write_bytes(contents[at][:-9] if at % 2 else contents[at - 1])
+    assert_refused(parity(*GOLDEN, env=no_compiler), "pip install iree-base-compiler==3.13.0", code=3)
+    assert_passes(parity(*GOLDEN, env=env))
+    assert_passes(parity(*GOLDEN, env={"XDG_CACHE_HOME": str(entries[2])}))
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    both = [forked.Running(*GOLDEN, "--out", "out", cwd=tmp_path) for _ in range(2)]
+    assert sorted(running.wait().code for running in both) == [0, 2]
+
+
+def test_a_closed_pipe_is_not_an_error_and_a_full_one_is(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run([BINARY, *map(str, GOLDEN)], cwd=tmp_path, stdout=writer, stderr=writer).returncode == 0
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([BINARY, "faults"], stdout=full, stderr=subprocess.DEVNULL).returncode == 3
+
+
+def test_past_a_limit_the_refusal_needs_little_memory_and_time(tmp_path, checkpoint):
+    def refusal(*words):
+        def cap():
+            resource.setrlimit(resource.RLIMIT_DATA, (600 << 20, 600 << 20))
+            resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+
+        done = subprocess.run([BINARY, *map(str, words)], cwd=tmp_path, preexec_fn=cap, capture_output=True, text=True)
+        assert done.returncode == 2, done.stderr
+        return done.stderr
+
+    generate = ("generate", *shallow("qwen2_vl"), "--unqualified")
+    (tmp_path / "vast.png").write_bytes(png(60000, 60000, 8, 2, []))
+    (tmp_path / "large.png").write_bytes(png(4000, 4000, 8, 2, []))
+    assert "128000000 pixels" in refusal(*generate, "--image", "vast.png")
+    assert "the limit is 65536" in refusal(
+        *generate, "--image", "large.png", "--image", save_texture(tmp_path / "small.png", 9, 9)
+    )
+    assert "the limit is 64" in refusal(*generate, *[f"--image={PICTURES / 'small.png'}"] * 65)
+    assert "1 to 32767" in refusal(*generate, "--prompt", "7" * 40000)
+
+    header = json.dumps(
+        {f"{at:x}": {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for at in range(250_001)}
+    ).encode()
+    (tmp_path / "many").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert "the limit is 250000" in refusal("compare", "many", "many")
+    with open(checkpoint("qwen2_vl") / "config.json", "r+b") as config:
+        config.truncate(1 << 32)
+    assert "the limit is" in refusal("floor", "--model", "model")
+
+
+def test_a_missing_device_is_exit_3_and_another_gives_the_same_verdict(parity):
+    assert_refused(parity(*GOLDEN, "--device", "cuda"), "cuda", "not available", code=3)
+    assert_passes(parity(*GOLDEN, "--device", "local-sync"))
+
+
+def test_doctor_says_what_it_found_and_what_mends_the_rest(parity):
+    assert "transformers 5" in parity("doctor").stdout
+    done = subprocess.run([BINARY, "doctor"], env={"PARITY_PYTHON": "nowhere"}, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("MISSING"), "PARITY_PYTHON" in done.stdout) == (3, 2, True)
+
+
+def test_help_has_examples_and_a_mistyped_name_gets_the_nearest(parity):
+    commands = [
+        line.split()[0] for line in parity("--help").stdout.split("Commands:\n")[1].split("\n\n")[0].splitlines()
+    ]
+    assert len(commands) > 15
+    for command in set(commands) - {"help"}:
+        assert f"parity {command}" in parity(command, "--help").stdout.split("Example")[1]
+    assert_refused(parity("run", "--family", "qwen25_vl"), "Did you mean `qwen2_5_vl`?")
+    assert_refused(parity("run", "--family", "llama", "--case", "text-only"), "Did you mean `text_only`?")
+    assert_refused(parity("run", "--family", "llama", "--fault", "gqa_order"), "Did you mean `gqa-order`?")
+    assert "--keep-going" in parity("completions", "bash").stdout

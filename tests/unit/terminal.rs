@@ -1,0 +1,120 @@
+//! What a user reads, for every way that a run can end. The figures are made up.
+
+use std::path::Path;
+
+use crate::report::{
+    Breach, BreachKind, CaseReport, Cause, Draft, Event, Evidence, Num, Report, StageReport, Statistic,
+    Status, Verdict,
+};
+use crate::report::{html, junit, markdown, terminal};
+
+const STAGES: [&str; 5] = ["patches", "vision.layer.0", "vision.layer.1", "vision.layer.2", "logits"];
+
+fn stage(name: &str, ratio: f64) -> Event {
+    let statistics = vec![Statistic { name: "whole tensor".into(), ratio: Num(ratio), limit: 9.5 }];
+    let (own_error, noise_floor, total_error) =
+        (Some(Num(ratio * 1e-7)), Some(Num(1e-7)), Some(Num(ratio * 2e-7)));
+    let status = if ratio < 9.5 { Status::Pass } else { Status::Fail };
+    let report =
+        StageReport { status, own_error, noise_floor, total_error, statistics, ..StageReport::not_run(name) };
+    Event::Stage { case: "multi_window".into(), report: Box::new(report) }
+}
+
+fn report(events: impl IntoIterator<Item = Event>, error: Option<&str>) -> Report {
+    let mut draft = Draft::new(Report {
+        title: "a fixture".into(),
+        command: "parity run --family qwen2_5_vl".into(),
+        ..Report::default()
+    });
+    draft.apply(Event::Planned(CaseReport::planned("multi_window", STAGES.map(str::to_owned))));
+    events.into_iter().for_each(|event| draft.apply(event));
+    draft.conclude(error.map(str::to_owned), error.is_some());
+    draft.report
+}
+
+fn failing(edit: impl FnOnce(&mut Breach)) -> Report {
+    let mut breach = Breach {
+        flat_index: Some(310),
+        coordinates: vec![4, 54],
+        actual: Some(Num(0.3125)),
+        reference: Some(Num(0.2851)),
+        max_absolute: Some(Num(0.2031)),
+        mismatches: Some(2999),
+        elements: Some(12288),
+        hypotheses_tried: 31,
+        ..Breach::new("", "is 410x its noise floor.".into()).placed("multi_window", STAGES[2])
+    };
+    edit(&mut breach);
+    report(
+        [
+            stage(STAGES[0], 1.0),
+            stage(STAGES[1], 1.5),
+            stage(STAGES[2], 410.0),
+            Event::Breach(Box::new(breach)),
+        ],
+        None,
+    )
+}
+
+fn shown(report: &Report) -> String {
+    terminal::summary(report, Path::new("out"))
+}
+
+#[test]
+fn a_pass() {
+    insta::assert_snapshot!(shown(&report(STAGES.map(|name| stage(name, 1.25)), None)));
+}
+
+#[test]
+fn a_confirmed_cause() {
+    let report = failing(|breach| {
+        let detail = "norm1 uses epsilon 1e-5; the reference uses 1e-6".into();
+        (breach.part, breach.cause) =
+            (Some("norm1".into()), Some(Cause { name: "norm-epsilon".into(), detail, confirmed: true }));
+    });
+    insta::assert_snapshot!(
+        [shown(&report), markdown::summary(&report), junit::document(&junit::suites("", &report))].join("\n")
+    );
+}
+
+#[test]
+fn no_cause() {
+    let tried = Evidence {
+        name: "activation".into(),
+        detail: "mlp.act_fn is erf GELU".into(),
+        ratio: Num(380.0),
+        holds: false,
+    };
+    let reports = [
+        failing(|breach| breach.evidence.push(tried)),
+        failing(|breach| breach.kind = Some(BreachKind::Precision)),
+    ];
+    insta::assert_snapshot!(reports.map(|report| shown(&report)).join("\n"));
+}
+
+#[test]
+fn an_interrupted_run() {
+    insta::assert_snapshot!(shown(&report([stage(STAGES[0], 1.0)], Some("the run was interrupted."))));
+}
+
+#[test]
+fn a_stage_that_never_arrives_is_no_pass() {
+    let partial = report(STAGES[1..].iter().map(|name| stage(name, 1.0)), None);
+    let mut empty = Draft::new(Report::default());
+    empty.conclude(None, false);
+    assert_eq!([partial.verdict, empty.report.verdict], [Verdict::Incomplete; 2]);
+    insta::assert_snapshot!([partial, empty.report].map(|report| shown(&report)).join("\n"));
+}
+
+#[test]
+fn the_page_of_a_huge_run_stays_small_and_keeps_its_breach() {
+    let mut report = failing(|_| {});
+    let detail = crate::report::Detail { row_levels: Some("A".repeat(20_000)), ..Default::default() };
+    let passed =
+        StageReport { status: Status::Pass, detail: Some(detail), ..StageReport::not_run("vision.layer.9") };
+    report
+        .cases
+        .extend((0..8).map(|_| CaseReport { stages: vec![passed.clone(); 150], ..CaseReport::default() }));
+    let page = html::page(&report);
+    assert!(page.len() < 5_000_000 && page.contains("\"status\":\"fail\""), "{} bytes", page.len());
+}
