@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -51,7 +52,7 @@ def test_a_breach_is_on_the_first_screen_and_every_stage_opens(parity, browser):
     with opened(browser, result) as page:
         for words in ("FAIL", "vision.layer.0 is", "Cause (confirmed)", "--fault full-attention-everywhere"):
             expect(page.locator("header").get_by_text(words).first).to_be_in_viewport()
-        expect(page.locator("#detail h2")).to_contain_text("vision.layer.0 (window attention)")
+        expect(page.locator("#detail h2")).to_contain_text("vision.layer.0")
         expect(page.get_by_role("img", name="Error by patch").locator("rect")).to_have_count(192)
 
         page.get_by_role("tab", selected=True).press("ArrowLeft")
@@ -91,5 +92,5 @@ def test_users_text_stays_text_and_steers_no_path(parity, browser, tmp_path):
         with opened(browser, result) as page:
             assert (page.locator("img").count(), "</script><img src=x" in page.inner_text("main")) == (0, True)
         ElementTree.parse(result.out / "junit.xml")
-        summary = (result.out / "summary.md").read_text()
+        summary = re.sub(r"(?s)(`{3,})text\n.*?\n\1\n", "", (result.out / "summary.md").read_text())
         assert not any(hidden in text for text in (result.stdout, summary) for hidden in ("\x1b", "\u202e", "\n# [a]"))

@@ -167,7 +167,7 @@ def test_the_queue_is_bounded_a_closed_connection_cancels_and_sigterm_drains():
 
 
 def test_a_small_context_says_which_pictures_fit(server):
-    assert all(words in server.running.stderr() for words in ("image floor of 16384", "237x237", "--max-image-tokens"))
+    assert all(words in server.running.stderr() for words in ("image floor of 16384", "238x238", "--max-image-tokens"))
     with contextlib.closing(Server(*QWEN, "--context", 128, "--max-image-tokens", 40)) as capped:
         with pytest.raises(openai.BadRequestError, match="expands to 48 tokens"):
             capped.ask(pictures=["wide.png"])

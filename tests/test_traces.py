@@ -25,7 +25,8 @@ def load(folder, dtype=torch.float32):
 
 
 def picture_inputs(folder, *files, **options):
-    processor = transformers.AutoProcessor.from_pretrained(folder, **options)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, **options)
     content = [*({"type": "image"} for _ in files), {"type": "text", "text": "Hi"}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     return dict(

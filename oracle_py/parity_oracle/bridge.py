@@ -155,13 +155,24 @@ class ModelOracle(Endpoint):
         mixed = MixedPrecision(modules, DTYPES[cache_dtype] if cache_dtype else None)
         return Lockstep(Session(self._script(shapes, tensors), DTYPES[dtype], extras, mixed))
 
-    def _process(self, request: Request, **options: Any) -> dict[str, Tensor]:
+    def _processor(self, backend: str | None) -> Any:
+        if self._family:
+            return self._family.processor
+        processor = transformers.AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust)
+        if backend is None or hasattr(processor, "encode"):
+            return processor
+        # Video processors have one backend only, so the choice is made for pictures alone.
+        images = transformers.AutoImageProcessor.from_pretrained(
+            self._folder, trust_remote_code=self._trust, backend=backend
+        )
+        if not hasattr(processor, "image_processor"):
+            return images
+        processor.image_processor = images
+        return processor
+
+    def _process(self, request: Request, backend: str | None = None) -> dict[str, Tensor]:
         try:
-            processor = (
-                self._family.processor
-                if self._family
-                else transformers.AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust, **options)
-            )
+            processor = self._processor(backend)
             if request.pictures and hasattr(processor, "encode"):
                 raise InputError("this model takes no pictures. Leave out --image.")
             return run_processor(processor, request)
@@ -169,8 +180,7 @@ class ModelOracle(Endpoint):
             raise InputError(f"the model's processor does not take this --image and --prompt ({error}).") from error
 
     def process(self, request: dict[str, Any], backend: str, tensors: dict[str, Tensor] | None = None) -> Any:
-        options = {"backend": backend} if request["pictures"] else {}
-        return None, self._process(_request(request, tensors), **options)
+        return None, self._process(_request(request, tensors), backend if request["pictures"] else None)
 
     def capture(
         self, request: dict[str, Any], dtype: str, new_tokens: int, tensors: dict[str, Tensor] | None = None

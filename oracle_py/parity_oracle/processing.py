@@ -56,7 +56,9 @@ def run_processor(processor: Any, request: Request) -> dict[str, Any]:
     if processor.tokenizer.bos_token and prompt.startswith(processor.tokenizer.bos_token):
         options["add_special_tokens"] = False
     if request.pictures:
-        options |= {"images": [request.images()], "images_kwargs": {"disable_grouping": True}}
+        # Pictures of one size are otherwise normalised together, out of order.
+        groups = getattr(processor.image_processor, "backend", None) == "torchvision"
+        options |= {"images": [request.images()], "images_kwargs": {"disable_grouping": True} if groups else {}}
     if request.patch_cap:
         options["max_image_patches"] = request.patch_cap
     if request.video:

@@ -26,7 +26,10 @@ def _switch_environment(arguments: list[str]) -> None:
         f"if sys.version_info[:2] != {sys.version_info[:2]}:\n"
         f"    print('error: --python must be Python {sys.version_info[0]}.{sys.version_info[1]}.', file=sys.stderr)\n"
         "    sys.exit(3)\n"
-        f"u.module_from_spec(u.spec_from_file_location('_native', {native!r})).main(['parity', *sys.argv[1:]])"
+        f"spec = u.spec_from_file_location('_native', {native!r})\n"
+        "native = u.module_from_spec(spec)\n"
+        "spec.loader.exec_module(native)\n"
+        "native.main(['parity', *sys.argv[1:]])"
     )
     try:
         # IREE's compiler still comes from this environment.

@@ -179,6 +179,10 @@ impl Checkpoint {
                 _ => link(&name, &name)?,
             }
         }
+        // A video processor falls back on this file, and not on the section that may replace it.
+        if let (false, Ok(section)) = (self.has("preprocessor_config.json"), self.image_processor()) {
+            files::write_json(&copy.path().join("preprocessor_config.json"), section.values())?;
+        }
         if let Some(config) = &self.mended_config {
             files::write_json(&copy.path().join("config.json"), config)?;
         }

@@ -68,7 +68,7 @@ pub fn capture(args: &CaptureArgs) -> Result<()> {
     let Some(request) = args.media.request(1)? else {
         refuse!("there is nothing to run. Give --prompt, --image or both.")
     };
-    request.files().try_for_each(|file| decode::header(file, true)?.pixels(file).map(drop))?;
+    request.files().try_for_each(decode::check)?;
     args.oracle.start()?;
     let (checkpoint, progress) = (args.model.open()?, Progress::start());
     progress.show("running the oracle");

@@ -74,7 +74,7 @@ fn without_bare_constants(text: &str) -> Vec<u8> {
                 bytes[at..at + 8].copy_from_slice(b"1.00e308");
             }
             b'N' if !in_string && bytes[at..].starts_with(b"NaN") => {
-                bytes[at..at + 3].copy_from_slice(b"\"?\"")
+                bytes[at..at + 3].copy_from_slice(b"[ ]")
             }
             _ => {}
         }

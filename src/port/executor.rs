@@ -76,15 +76,15 @@ impl<'m> Executor<'m> {
         }
         let Model { spec, weights, .. } = self.model;
         let module = stage.graph(spec, dtype, &|name| weights.get(name).dtype(), with_parts)?;
-        let identity =
-            self.compiler.target.identity(&stage.describe_spec(spec), &module.text, stage.workload());
+        let workload = stage.workload(&module);
+        let identity = self.compiler.target.identity(&stage.describe_spec(spec), &module.text, workload);
         let known = self.programs.borrow().get(&identity).cloned();
         let program = match known {
             Some(program) => program,
             None => {
                 let compiled = self
                     .compiler
-                    .compile(&identity, &module.text, stage.workload(), || (self.on_compile)(stage.title()));
+                    .compile(&identity, &module.text, workload, || (self.on_compile)(stage.title()));
                 Rc::new(self.device.load(&compiled.map_err(|error| error.about(stage.title()))?)?)
             }
         };
@@ -187,7 +187,7 @@ impl Rerun for Rows<'_> {
             .map(|(argument, buffer)| Ok((argument.name.clone(), buffer.download()?)));
         Ok(ProgramListing {
             stablehlo: module.text.clone(),
-            compile_flags: target.flags(stage.workload()),
+            compile_flags: target.flags(stage.workload(module)),
             device: target.device.name(),
             arguments: arguments.collect::<Result<_>>()?,
             outputs: module.outputs.clone(),

@@ -43,7 +43,7 @@ impl Model {
             (env!("CARGO_PKG_VERSION"), &self.spec, limits::PATCHES_PER_REQUEST, limits::CONTEXT_TOKENS)
         );
         Ok(digest::of(
-            [Workload::ManyRows, Workload::FewRows]
+            [Workload::ManyRows, Workload::FewRows, Workload::Looped]
                 .map(|workload| target.identity(&spec, &graphs, workload))
                 .concat(),
         ))

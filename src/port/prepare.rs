@@ -77,7 +77,11 @@ impl Medium {
         let view = |pixels: Result<Tensor>| self.processor(vision).views(&pixels?, &self.layout);
         let views: Result<Vec<Tensor>> = match self.is_video {
             true => self.files.iter().flat_map(|(file, header)| header.frames(file)).map(view).collect(),
-            false => self.files.iter().map(|(file, header)| view(header.pixels(file))).collect(),
+            false => self
+                .files
+                .iter()
+                .map(|(file, header)| view(header.pixels(file, vision.images.on_white)))
+                .collect(),
         };
         Ok(Tensor::concat(&views?))
     }

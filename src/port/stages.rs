@@ -68,8 +68,10 @@ impl Stage {
         }
     }
 
-    pub fn workload(self) -> Workload {
-        if matches!(self, Self::Decode { .. } | Self::Logits { .. }) {
+    pub fn workload(self, module: &Module) -> Workload {
+        if module.has_loop() {
+            Workload::Looped
+        } else if matches!(self, Self::Decode { .. } | Self::Logits { .. }) {
             Workload::FewRows
         } else {
             Workload::ManyRows

@@ -197,6 +197,7 @@ impl<'a> Job<'a> {
             "device": target.device.name(),
             "flags": target.flags(Workload::ManyRows),
             "decode_flags": target.flags(Workload::FewRows),
+        "tiled_attention_flags": target.flags(Workload::Looped),
             "identity": self.model.identity(&target)?,
             "slots": self.cache.slots,
             "context": self.cache.context,

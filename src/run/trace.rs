@@ -45,10 +45,7 @@ pub fn run(path: &Path, args: &RunArgs, context: &Context) -> Result<Report> {
             path.display()
         );
     }
-    request
-        .iter()
-        .flat_map(Request::files)
-        .try_for_each(|file| decode::header(file, true)?.pixels(file).map(drop))?;
+    request.iter().flat_map(Request::files).try_for_each(decode::check)?;
     let dtype = args.port_args.dtype.map_or_else(|| trace.dtype(), Ok)?;
     let weights = args.weights.as_deref().map(|path| Dump::open(path)?.tensors()).transpose()?;
     let lock = Lock::find(args.lock.as_deref())?;

@@ -63,7 +63,7 @@ fn a_damaged_picture_is_refused_or_has_its_headers_size() {
         .collect();
     proptest!(seeded(400), |(bytes in damaged(files))| {
         let picture = Picture { name: "damaged".into(), bytes: bytes.into() };
-        if let Ok(header) = decode::header(&picture, true) && header.size.area() < 1 << 22 && let Ok(pixels) = header.pixels(&picture) {
+        if let Ok(header) = decode::header(&picture, true) && header.size.area() < 1 << 22 && let Ok(pixels) = header.pixels(&picture, true) {
             prop_assert_eq!(pixels.shape(), [header.size.height, header.size.width, 3]);
         }
     });

@@ -39,7 +39,9 @@ class YoutuProcessor:
         images, merge = self.image_processor, self.merge
         patch, (rows, columns) = images.patch_size, self.grid(image.height, image.width, cap)
         pixels = images.resize(
-            images.process_image(image), SizeDict(height=rows * patch, width=columns * patch), images.resample
+            images.process_image(image, do_convert_rgb=images.do_convert_rgb is not False),
+            SizeDict(height=rows * patch, width=columns * patch),
+            images.resample,
         )
         constants = (tuple(images.image_mean), tuple(images.image_std))
         values: Tensor = images.rescale_and_normalize(

@@ -85,9 +85,8 @@ class TraceScript:
 
     def _argument(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self.arguments:
-            raise InputError(
-                f"`input.{name}` is not an argument of the model's forward. Nearest: {nearest(name, list(self.arguments))}."
-            )
+            known = nearest(name, list(self.arguments))
+            raise InputError(f"`input.{name}` is not an argument of the model's forward. Nearest: {known}.")
         if name.endswith(("ids", "attention_mask")) and tensor.ndim == 1:
             tensor = tensor[None]
         return tensor if tensor.is_floating_point() or tensor.dtype == torch.bool else tensor.long()

@@ -60,6 +60,12 @@ pub struct Module {
     pub outputs: Vec<String>,
 }
 
+impl Module {
+    pub fn has_loop(&self) -> bool {
+        self.text.contains("stablehlo.while")
+    }
+}
+
 #[derive(Default)]
 struct State {
     types: Vec<Type>,

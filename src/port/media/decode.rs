@@ -13,6 +13,8 @@ use crate::request::Picture;
 use crate::tensor::Tensor;
 
 mod jpeg;
+mod tiff;
+mod transparency;
 
 pub struct Header {
     /// As it is shown, after any turn.
@@ -43,7 +45,11 @@ fn read_header(bytes: &[u8], apply_exif: bool) -> Result<Header> {
     };
     let ((width, height), orientation) = match format {
         Jpeg => jpeg::header(bytes)?,
-        _ => decoder(bytes, format).map(|mut decoder| (decoder.dimensions(), decoder.orientation().ok()))?,
+        _ => {
+            let grey = (format == Tiff).then(|| tiff::as_grey(bytes)).flatten();
+            let mut decoder = decoder(grey.as_ref().map_or(bytes, |(grey, _)| grey), format)?;
+            (decoder.dimensions(), decoder.orientation().ok())
+        }
     };
     let orientation = orientation.filter(|_| apply_exif).unwrap_or(Orientation::NoTransforms);
     let on_its_side = orientation.to_exif() >= 5;
@@ -62,6 +68,11 @@ fn read_header(bytes: &[u8], apply_exif: bool) -> Result<Header> {
 /// Reads no pixel, so that a picture can be refused before anything is allocated for it.
 pub fn header(picture: &Picture, apply_exif: bool) -> Result<Header> {
     read_header(&picture.bytes, apply_exif).map_err(|error| error.about(&picture.name))
+}
+
+/// Refuses a file that is no whole picture, for a caller that hands it on undecoded.
+pub fn check(picture: &Picture) -> Result<()> {
+    header(picture, true)?.pixels(picture, false).map(drop)
 }
 
 /// Pillow drops alpha, keeps the high byte of 16-bit colour, and clips 16-bit grey.
@@ -88,14 +99,31 @@ impl Header {
         Ok(Tensor::new(&[height, width, 3], picture.into_bytes()))
     }
 
-    /// `[height, width, 3]`: the first frame, if there are several.
-    pub fn pixels(&self, picture: &Picture) -> Result<Tensor> {
-        let decoded = match self.format {
-            ImageFormat::Jpeg => jpeg::decode(&picture.bytes).map(DynamicImage::from),
-            format => decoder(&picture.bytes, format)
-                .and_then(|decoder| DynamicImage::from_decoder(decoder).map_err(unreadable)),
-        };
-        decoded.and_then(|decoded| self.upright(decoded)).map_err(|error| error.about(&picture.name))
+    fn first_frame(&self, bytes: &[u8]) -> Result<DynamicImage> {
+        let decode =
+            |bytes: &[u8]| DynamicImage::from_decoder(decoder(bytes, self.format)?).map_err(unreadable);
+        match (self.format, (self.format == ImageFormat::Tiff).then(|| tiff::as_grey(bytes)).flatten()) {
+            (ImageFormat::Jpeg, _) => jpeg::decode(bytes).map(DynamicImage::from),
+            (_, None) => decode(bytes),
+            (_, Some((grey, palette))) => {
+                let mut picture = decode(&grey)?.into_rgb8();
+                picture.pixels_mut().for_each(|pixel| pixel.0 = palette[usize::from(pixel[0])]);
+                Ok(picture.into())
+            }
+        }
+    }
+
+    /// `[height, width, 3]`: the first frame, if there are several. `on_white` paints a
+    /// transparent colour white.
+    pub fn pixels(&self, picture: &Picture, on_white: bool) -> Result<Tensor> {
+        let decoded = self.first_frame(&picture.bytes).map_err(|error| error.about(&picture.name))?;
+        let key = transparency::transparent_colour(&picture.bytes, self.format, decoded.as_rgba8())
+            .filter(|_| on_white);
+        let mut rgb = to_rgb(decoded);
+        if let Some(key) = key {
+            rgb.pixels_mut().filter(|pixel| pixel.0 == key).for_each(|pixel| pixel.0 = [255; 3]);
+        }
+        self.upright(rgb.into()).map_err(|error| error.about(&picture.name))
     }
 
     fn animation<'a>(&self, picture: &'a Picture) -> Option<Frames<'a>> {
@@ -124,7 +152,7 @@ impl Header {
     /// Every frame, one at a time.
     pub fn frames<'a>(&'a self, picture: &'a Picture) -> Box<dyn Iterator<Item = Result<Tensor>> + 'a> {
         let Some(frames) = self.animation(picture) else {
-            return Box::new(std::iter::once(self.pixels(picture)));
+            return Box::new(std::iter::once(self.pixels(picture, false)));
         };
         let frames = frames.map(|frame| {
             frame.map_err(unreadable).and_then(|frame| self.upright(frame.into_buffer().into()))

@@ -116,6 +116,8 @@ pub struct Processor {
     pub sizing: Arc<dyn Sizing>,
     pub ties: Ties,
     pub apply_exif: bool,
+    /// Whether a picture's one transparent colour becomes white.
+    pub on_white: bool,
     pub filter: Filter,
     pub rescale: f64,
     pub mean: [f64; 3],
@@ -155,6 +157,7 @@ impl Processor {
             sizing: Arc::new(sizing),
             ties: Ties::ToEven,
             apply_exif: true,
+            on_white: config.or("do_convert_rgb", true)?,
             filter,
             rescale,
             mean,

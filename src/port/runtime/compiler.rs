@@ -21,6 +21,8 @@ pub enum Workload {
     ManyRows,
     /// A few rows: reading the weights once is the whole cost, so nothing is repacked.
     FewRows,
+    /// Attention in a loop over tiles. IREE cannot compile a masked matmul there with repacked operands.
+    Looped,
 }
 
 /// Everything besides the graph that decides what a compiled program computes.
