@@ -111,7 +111,7 @@ mod tests {
     use super::*;
 
     /// A released line is never edited: new limits get a new version and a new line.
-    const RELEASED: [(u32, &str); 1] = [(1, "FINGERPRINT")];
+    const RELEASED: [(u32, &str); 1] = [(1, "f1df8893fa20d011")];
 
     #[test]
     fn changing_a_limit_changes_the_version() {
