@@ -132,8 +132,9 @@ def test_a_fixed_gate_that_the_reference_misses_itself_is_called_unreachable(par
 def test_an_honest_layer_at_4000_tokens_is_far_below_its_limit(parity):
     result = parity("run", *shallow("youtu"), "--prompt", "0123456789" * 400, "--max-new-tokens", 2, "--keep-tensors")
     assert_passes(result)
-    # HF's own f32 angles make the floor grow with the position; a truth that kept them would not.
-    assert stages(result)["decode.0.kv.0.value"]["noise_floor"] > 1e-6
+    # HF's f32 angles lift the rotated key's floor above the latent's. A truth that kept them would show no gap.
+    latent, rotated = (stages(result)[f"kv.0.{part}"]["noise_floor"] for part in ("key", "value"))
+    assert rotated > 3 * latent
     assert kept(result, "text.layer.0")["reference"].dtype == torch.float64
 
 

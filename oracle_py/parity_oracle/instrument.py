@@ -88,7 +88,7 @@ class Instrumented:
         # Wrapping `forward` puts the listener inside every hook, so that transformers' own hooks,
         # which gather hidden states, see the substituted tensor too.
         for path, module in self.modules.items():
-            vars(module)["forward"] = _routed("module", path, module.forward)
+            module.__dict__["forward"] = _routed("module", path, module.forward)
         sources = {base.__module__ for module in self.modules.values() for base in type(module).__mro__}
         for source in filter(None, map(sys.modules.get, sources)):
             for name in list(vars(source)):

@@ -9,6 +9,9 @@ use crate::oracle::Interpreter;
 use crate::port::runtime::{Compiler, Device, DeviceKind, IREE_VERSION};
 use crate::report::{escape, say};
 
+/// A name, whether a run needs the thing, and how to look for it.
+type Check<'a> = (&'a str, bool, &'a dyn Fn() -> Result<String>);
+
 fn oracle() -> Result<String> {
     let interpreter = Interpreter::get()?;
     interpreter.require_current()?;
@@ -19,8 +22,7 @@ fn oracle() -> Result<String> {
 
 pub fn run() -> Outcome {
     let device = |kind: DeviceKind| Device::open(kind).map(|_| "available".to_owned());
-    // Each with whether a run needs it.
-    let checks: [(&str, bool, &dyn Fn() -> Result<String>); 8] = [
+    let checks: [Check; 8] = [
         ("parity", true, &|| {
             Ok(format!("{}, numeric contract {}", env!("CARGO_PKG_VERSION"), contract::VERSION))
         }),

@@ -63,7 +63,7 @@ impl Trace {
     /// The port's compute type, where the tensors leave no doubt.
     pub fn dtype(&self) -> Result<DType> {
         let unstated = self.floats().filter(|(name, _)| {
-            !self.map.states_dtype(name) && !(is_cache(name) && self.map.cache_dtype.is_some())
+            !(self.map.states_dtype(name) || is_cache(name) && self.map.cache_dtype.is_some())
         });
         let has_modules = unstated.clone().any(|(name, _)| !is_cache(name));
         let tensors = unstated.filter(|(name, _)| !has_modules || !is_cache(name)).map(|(_, tensor)| tensor);

@@ -21,7 +21,7 @@ pub enum Workload {
     ManyRows,
     /// A few rows: reading the weights once is the whole cost, so nothing is repacked.
     FewRows,
-    /// Attention in a loop over tiles. IREE cannot compile a masked matmul there with repacked operands.
+    /// A loop, such as attention over tiles. IREE cannot compile one whose matmuls have repacked operands.
     Looped,
 }
 
