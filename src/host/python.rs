@@ -1,12 +1,32 @@
 //! Which Python environment holds the oracle and IREE's compiler.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::error::{Error, Result};
 
 static RUNNING: OnceLock<PathBuf> = OnceLock::new();
+static COPIED_VARIABLES: Mutex<Option<Vec<(OsString, OsString)>>> = Mutex::new(None);
+
+/// While this lives, children get a copy of the environment variables. Python's imports call
+/// `setenv`, which frees the list that a child starting on another thread would be reading.
+pub struct CopiedVariables(());
+
+impl CopiedVariables {
+    pub fn take() -> Self {
+        let mut copy = COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner);
+        copy.get_or_insert_with(|| std::env::vars_os().collect());
+        Self(())
+    }
+}
+
+impl Drop for CopiedVariables {
+    fn drop(&mut self) {
+        *COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
 
 /// When parity is loaded as an extension, its environment is that of the loading interpreter.
 pub fn adopt(executable: PathBuf) {
@@ -26,8 +46,12 @@ pub fn install_hint(python: &Path, requirement: &str) -> String {
 
 /// Runs a script in a child interpreter, for what needs no embedding. Exit 2 is the script's refusal.
 pub fn run_script(python: &Path, script: &str, arguments: &[&str]) -> Result<String> {
+    let mut command = Command::new(python);
+    if let Some(copy) = COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+        command.env_clear().envs(copy);
+    }
     // `-P` keeps the working directory, which may be a stranger's checkpoint, off the module path.
-    let output = Command::new(python).args(["-P", "-c", script]).args(arguments).output().map_err(|cause| {
+    let output = command.args(["-P", "-c", script]).args(arguments).output().map_err(|cause| {
         Error::Environment(format!(
             "cannot start Python at {}: {cause}. Run `./dev parity doctor` in the checkout to set it up, or set \
              PARITY_PYTHON to an environment that has parity's packages.",

@@ -114,7 +114,8 @@ impl Assessment {
                     let cell = &mut cells[drawn * height / count.div_ceil(stride) * columns
                         + (at - row * width) * columns / width];
                     *cell = cell.max(gap / floor);
-                    detail.histogram[usize::from(level(gap / floor) / 8).min(15)] += 1;
+                    let bin = if gap.is_finite() { usize::from(level(gap / floor) / 8).min(14) } else { 15 };
+                    detail.histogram[bin] += 1;
                     if worst.get(WORST_ELEMENTS - 1).is_none_or(|(least, _)| gap > *least) {
                         worst.insert(worst.partition_point(|(other, _)| *other >= gap), (gap, at));
                         worst.truncate(WORST_ELEMENTS);

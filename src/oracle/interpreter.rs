@@ -104,8 +104,9 @@ impl Interpreter {
 
     /// The imports take seconds, so a run starts them first and compiles meanwhile.
     pub fn start_in_background() {
+        let variables = python::CopiedVariables::take();
         // Imports recurse deeply. If the thread cannot start, the first use does the work.
-        let _ = std::thread::Builder::new().stack_size(32 << 20).spawn(|| drop(Self::get()));
+        let _ = std::thread::Builder::new().stack_size(32 << 20).spawn(|| drop((Self::get(), variables)));
     }
 
     pub fn is_ready() -> bool {

@@ -219,7 +219,7 @@ pub struct Detail {
     pub dtype: String,
     pub is_sampled: bool,
     pub worst: Vec<ElementPair>,
-    /// Elements in each half decade of levels.
+    /// Elements in each half decade of levels, and last those that are not finite.
     pub histogram: Vec<usize>,
     pub heatmap: Option<Heatmap>,
     pub row_levels: Option<String>,

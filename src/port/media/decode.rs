@@ -46,8 +46,8 @@ fn read_header(bytes: &[u8], apply_exif: bool) -> Result<Header> {
     let ((width, height), orientation) = match format {
         Jpeg => jpeg::header(bytes)?,
         _ => {
-            let grey = (format == Tiff).then(|| tiff::as_grey(bytes)).flatten();
-            let mut decoder = decoder(grey.as_ref().map_or(bytes, |(grey, _)| grey), format)?;
+            let relabelled = (format == Tiff).then(|| tiff::relabel(bytes)).flatten();
+            let mut decoder = decoder(relabelled.as_ref().map_or(bytes, |file| &file.bytes), format)?;
             (decoder.dimensions(), decoder.orientation().ok())
         }
     };
@@ -73,6 +73,11 @@ pub fn header(picture: &Picture, apply_exif: bool) -> Result<Header> {
 /// Refuses a file that is no whole picture, for a caller that hands it on undecoded.
 pub fn check(picture: &Picture) -> Result<()> {
     header(picture, true)?.pixels(picture, false).map(drop)
+}
+
+/// One channel of RGB from an ink and the black, where 255 is no ink.
+fn mix_inks(ink: u8, black: u8) -> u8 {
+    ((u32::from(ink) * u32::from(black) + 127) / 255) as u8
 }
 
 /// Pillow drops alpha, keeps the high byte of 16-bit colour, and clips 16-bit grey.
@@ -102,14 +107,10 @@ impl Header {
     fn first_frame(&self, bytes: &[u8]) -> Result<DynamicImage> {
         let decode =
             |bytes: &[u8]| DynamicImage::from_decoder(decoder(bytes, self.format)?).map_err(unreadable);
-        match (self.format, (self.format == ImageFormat::Tiff).then(|| tiff::as_grey(bytes)).flatten()) {
+        match (self.format, (self.format == ImageFormat::Tiff).then(|| tiff::relabel(bytes)).flatten()) {
             (ImageFormat::Jpeg, _) => jpeg::decode(bytes).map(DynamicImage::from),
             (_, None) => decode(bytes),
-            (_, Some((grey, palette))) => {
-                let mut picture = decode(&grey)?.into_rgb8();
-                picture.pixels_mut().for_each(|pixel| pixel.0 = palette[usize::from(pixel[0])]);
-                Ok(picture.into())
-            }
+            (_, Some(file)) => Ok(file.colour(decode(&file.bytes)?).into()),
         }
     }
 

@@ -1,11 +1,11 @@
 // Own error against the noise floor and the limit, stage by stage, on a log scale.
 function chart(stages, open) {
-  const isDrawn = (stage) => stage.status === "fail" || (stage.status === "pass" && (stage.noise_floor > 0 || stage.own_error > 0));
+  const isDrawn = (stage) => stage.status === "fail" || (stage.status === "pass" && (stage.noise_floor > 0 || stage.own_error > 0 || stage.total_error > 0));
   const drawn = stages.map((stage, index) => ({ stage, index })).filter(({ stage }) => isDrawn(stage));
   const limitOf = (stage) => (stage.statistics ? stage.noise_floor * stage.statistics[0].limit : null);
   const isPlottable = (value) => typeof value === "number" && value > 0;
   const values = drawn.flatMap(({ stage }) => [stage.own_error, stage.noise_floor, stage.total_error, limitOf(stage)]).filter(isPlottable);
-  if (!values.length) return make("p", { class: "soft" }, "No float stage was judged in this case.");
+  if (!values.length) return make("p", { class: "soft" }, "This case has no finite error to draw.");
 
   const [width, height, left, top, bottom] = [1190, 250, 46, 22, 24];
   const logs = values.map(Math.log10);
@@ -41,11 +41,13 @@ function chart(stages, open) {
   drawn.forEach(({ stage, index }, at) => {
     const failed = stage.status === "fail";
     if (isPlottable(stage.total_error)) marks.push(make("circle", { cx: x(at), cy: y(stage.total_error), r: radius + 1, fill: "none", stroke: "var(--total)" }));
-    marks.push(make("circle", { cx: x(at), cy: y(stage.own_error), r: failed ? 5.5 : radius, fill: failed ? "var(--fail)" : "var(--own)" }));
+    // Two dumps that are compared have no own error.
+    const error = stage.own_error ?? stage.total_error;
+    marks.push(make("circle", { cx: x(at), cy: y(error), r: failed ? 5.5 : radius, fill: failed ? "var(--fail)" : "var(--own)" }));
     if (at === firstFailure) {
       const side = x(at) > width / 2 ? -1 : 1;
-      const label = `${stage.name}: ${typeof stage.own_error === "number" ? scientific(stage.own_error) : (stage.own_error ?? "wrong shape")}`;
-      marks.push(make("text", { x: x(at) + 10 * side, y: y(stage.own_error) - 6, "text-anchor": side < 0 ? "end" : "start", style: "fill:var(--fail);font-weight:700" }, label));
+      const label = `${stage.name}: ${typeof error === "number" ? scientific(error) : (error ?? "wrong shape")}`;
+      marks.push(make("text", { x: x(at) + 10 * side, y: y(error) - 6, "text-anchor": side < 0 ? "end" : "start", style: "fill:var(--fail);font-weight:700" }, label));
     }
     const hint = make("title", {}, `${stage.name}: own ${scientific(stage.own_error)}, floor ${scientific(stage.noise_floor)}, total ${scientific(stage.total_error)}`);
     marks.push(make("rect", { class: "hit", x: x(at) - step / 2, width: step, y: top, height: height - top - bottom, click: () => open(index) }, hint));

@@ -18,7 +18,7 @@ function scientific(value) {
 
 function multiple(ratio) {
   if (typeof ratio === "string") return ratio;
-  return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e6 ? ratio.toFixed(0) : ratio.toExponential(1)}×`;
+  return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e4 ? ratio.toFixed(0) : ratio.toExponential(1).replace("+", "")}×`;
 }
 
 function table(headings, rows) {

@@ -17,7 +17,7 @@ function histogram(counts) {
   const tallest = Math.log1p(Math.max(...counts));
   const bars = counts.map((count, at) => {
     const height = (170 * Math.log1p(count)) / tallest;
-    return make("rect", { x: 12 + at * 22, y: 174 - height, width: 20, height, fill: levelColour(at * 8) }, make("title", {}, `${count} elements`));
+    return make("rect", { x: 12 + at * 22, y: 174 - height, width: 20, height, fill: levelColour(at === 15 ? 255 : at * 8) }, make("title", {}, `${count} elements`));
   });
   const labels = ["≤0.01×", "1×", "100×", "10,000×"].map((label, at) => make("text", { x: 12 + at * 88, y: 189 }, label));
   return make("svg", { viewBox: "0 0 384 192", width: 384, role: "img", "aria-label": "Elements by size of error" }, bars, labels);
@@ -111,6 +111,7 @@ function stageDetail(stage, testCase) {
     detail?.heatmap && [
       make("div", { class: "figures" }, figure(`Largest error: tokens down, channels across${sampled}`, heatmap(detail.heatmap)), figure(`Elements by error, log count${sampled}`, histogram(detail.histogram))),
       levelLegend(),
+      !stage.noise_floor && make("p", { class: "soft" }, "This stage has no noise floor, so 1.2e-7 stands in for it."),
       figure(`Worst elements${sampled}`, table(["at", "port", "reference"], detail.worst.map((pair) => [`[${pair.coordinates.join(", ")}]`, short(pair.actual), short(pair.reference)]))),
     ],
     detail?.pictures && pictures(detail.pictures),

@@ -45,11 +45,11 @@ pub fn decode(bytes: &[u8]) -> Result<RgbImage> {
             ColorSpace::JCS_CMYK | ColorSpace::JCS_YCCK => {
                 // Stored inverted, as Adobe does: 255 is no ink.
                 let inks = jpeg.to_colorspace(ColorSpace::JCS_CMYK)?.read_scanlines::<u8>()?;
-                let mix = |ink: u8, black: u8| ((u32::from(ink) * u32::from(black) + 127) / 255) as u8;
+
                 inks.as_chunks()
                     .0
                     .iter()
-                    .flat_map(|&[c, m, y, k]| [mix(c, k), mix(m, k), mix(y, k)])
+                    .flat_map(|&[c, m, y, k]| [c, m, y].map(|ink| super::mix_inks(ink, k)))
                     .collect()
             }
             _ => jpeg.rgb()?.read_scanlines::<u8>()?,
