@@ -23,7 +23,7 @@ parity *arguments: build
     @exec "{{ justfile_directory() }}/target/release/parity" "$@"
 
 # Lints, types and all tests
-test: lint build _browser (_cargo "test" "--release" "--locked" "--lib") recorder-only
+test: lint build _browser unit-tests recorder-only
     pytest -n 2 --dist worksteal
     target/release/parity gate
 
@@ -34,6 +34,9 @@ lint: (_cargo "clippy" "--release" "--locked" "--all-targets" "--" "-D" "warning
     ruff format --check
     ruff check
     mypy
+
+# The Rust tests. Optimising parity a second time would take longer than they run.
+unit-tests: (_cargo "test" "--release" "--locked" "--lib" "--config" "profile.release.package.parity.opt-level=0")
 
 # The Rust recorder, built without Python or IREE
 recorder-only:

@@ -1,10 +1,13 @@
 """Trained checkpoints, which have the outlier activations that seeded weights lack."""
 
 import json
+from pathlib import Path
 
 import PIL.Image
+from huggingface_hub import snapshot_download
+from transformers import AutoProcessor
 
-from helpers import PICTURES, SMOLLM, SMOLVLM, assert_exact_tokens, assert_passes, breach, kept, stages
+from helpers import PICTURES, SMOLLM, SMOLVLM, assert_exact_tokens, assert_passes, breach, stages
 
 
 def test_smollm2_passes_in_f32_and_bf16(parity):
@@ -18,10 +21,18 @@ def test_smollm2_passes_in_f32_and_bf16(parity):
     assert parity("floor", "--model", SMOLLM, env={"HF_HUB_OFFLINE": "1"}).stderr.count("text-only") == 1
 
 
-def test_smolvlm_passes_on_a_split_picture_and_a_wrong_epsilon_does_not(parity, tmp_path):
-    # The thinnest split there is: four tiles and the overview.
-    PIL.Image.open(PICTURES / "wide.png").crop((0, 0, 330, 80)).save(tmp_path / "strip.png")
-    words = ("run", "--model", SMOLVLM, "--image", "strip.png", "--prompt", "Describe it.", "--max-new-tokens", 3)
+def test_smolvlm_passes_and_a_wrong_epsilon_does_not(parity, tmp_path):
+    # One tile, since the thinnest split has five and takes minutes. The fixture covers splitting.
+    published = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    (tmp_path / "model").mkdir()
+    for file in published.iterdir():
+        if file.name == "preprocessor_config.json":
+            config = {**json.loads(file.read_text()), "do_image_splitting": False}
+            (tmp_path / "model" / file.name).write_text(json.dumps(config))
+        else:
+            (tmp_path / "model" / file.name).symlink_to(file)
+    picture = PICTURES / "wide.png"
+    words = ("run", "--model", "model", "--image", picture, "--prompt", "Describe it.", "--max-new-tokens", 3)
     result = parity(*words)
     assert_passes(result)
     assert_exact_tokens(result)
@@ -30,7 +41,11 @@ def test_smolvlm_passes_on_a_split_picture_and_a_wrong_epsilon_does_not(parity, 
     breach(wrong, "vision.layer.0")
     assert stages(wrong)["vision.layer.0"]["gate"]["misses"] == 0
 
-    floor = json.loads(parity("floor", "--model", SMOLVLM, "--image", "strip.png", "--json").stdout)
-    ids = kept(wrong, "input_ids")["reference"].tolist()
+
+def test_smolvlms_floor_counts_the_tokens_of_a_split_picture(parity):
+    picture = PICTURES / "wide.png"
+    floor = json.loads(parity("floor", "--model", SMOLVLM, "--image", picture, "--json").stdout)
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
+    ids = list(processor(text="<image>", images=[PIL.Image.open(picture).convert("RGB")])["input_ids"][0])
     boundaries = [at for at, token in enumerate(ids) if token == 49189]
     assert (floor["floor"], floor["images"][0]["tokens"]) == (1127, boundaries[-1] - boundaries[0] + 1)

@@ -208,6 +208,7 @@ class Lockstep(Endpoint):
             "depends": truth.tap.depends,
             "span": self._session.span,
             "dtype": dtype,
+            "longest_sum": baseline.longest_sum,
         }, tensors
 
     def supply(self, tensors: dict[str, Tensor]) -> None:

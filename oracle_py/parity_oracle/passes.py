@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,8 @@ class Offer:
     # The modules that ended since the last offer, and the narrowest dtype used among them.
     span: list[str]
     dtype: torch.dtype
+    # The most products that one of those modules adds up.
+    longest_sum: int
 
 
 @dataclass
@@ -56,6 +59,13 @@ def cache_argument(model: Any) -> str | None:
 def arguments_by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
     """Those without a name go by their position."""
     return dict([*enumerate(args), *kwargs.items()])
+
+
+def fan_in(module: torch.nn.Module) -> int:
+    if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d):
+        return module.in_channels // module.groups * math.prod(module.kernel_size)
+    # `nx` is GPT-2's name.
+    return int(getattr(module, "in_features", getattr(module, "nx", 0)))
 
 
 def snapshot(cache: Any) -> Any:
@@ -99,6 +109,7 @@ class Pass:
         self._cached: list[tuple[Any, int]] = []
         self.span: list[str] = []
         self._narrowest = precision.dtype
+        self._longest_sum = 0
 
     def run(self) -> None:
         carried: dict[str, Any] | None = self.script.prepare(self)
@@ -128,7 +139,10 @@ class Pass:
     def offer(self, tap: Tap, own: Tensor) -> Tensor:
         """Returns the tensor to go on with."""
         masked = tap.view.masked_rows(own)
-        offer = Offer(tap, tap.view.show(own), masked, self.span, tap.dtype or self._narrowest)
+        sums = [fan_in(self.script.oracle.modules[path]) for path in self.span]
+        # A layer's cache is offered after its output, and was computed within it.
+        self._longest_sum = max([self._longest_sum if tap.select in ("keys", "values") else 0, *sums])
+        offer = Offer(tap, tap.view.show(own), masked, self.span, tap.dtype or self._narrowest, self._longest_sum)
         self.span, self._narrowest = [], self.precision.dtype
         port = self.answer(offer)
         return own if port is None or not tap.substitute else self.restored(tap, own, port)

@@ -24,12 +24,15 @@ pub struct Diagnosis<'a> {
     pub is_trace: bool,
 }
 
-fn judge_against(actual: &Tensor, Pair { truth, baseline }: Pair, dtype: Option<DType>) -> Assessment {
-    assess(
-        actual,
-        &Expected { dtype, ..Expected::new(String::new(), truth, Noise::Baseline(baseline)) },
-        None,
-    )
+/// Judges `actual` as `stage` was judged, but against another reference.
+fn judge_against(
+    actual: &Tensor,
+    Pair { truth, baseline }: Pair,
+    stage: &Expected,
+    dtype: Option<DType>,
+) -> Assessment {
+    let other = Expected::new(String::new(), truth, Noise::Baseline(baseline));
+    assess(actual, &Expected { dtype, longest_sum: stage.longest_sum, ..other }, None)
 }
 
 /// How far a stage is from passing: at most 1 when it does.
@@ -68,7 +71,7 @@ impl Diagnosis<'_> {
         let Some(inquiry) = judged.expectations.inquire(actual)? else { return Ok(()) };
         let outline = inquiry.outline()?;
         if let Some(source) = judged.output.source.filter(|_| judged.assessment.fits) {
-            first_wrong_part(source, &*inquiry, &outline, dtype, breach)?;
+            first_wrong_part(source, &*inquiry, &outline, judged.expected, breach)?;
         }
         if self.is_trace {
             breach.dump_next.clone_from(&outline.dump_next);
@@ -89,7 +92,7 @@ impl Diagnosis<'_> {
                 hypothesis.name
             )));
             let Some(pair) = inquiry.evaluate(index)? else { continue };
-            let assessment = judge_against(actual, pair, dtype);
+            let assessment = judge_against(actual, pair, judged.expected, dtype);
             let ratio = assessment
                 .report
                 .statistics
@@ -122,7 +125,7 @@ impl Diagnosis<'_> {
     /// A 16-bit stage that is right in f32 has the right function.
     fn kind_in_f32(&self, source: &dyn Rerun, judged: &Judged<'_>) -> Result<Option<BreachKind>> {
         let Some(pair) = judged.expectations.in_f32()? else { return Ok(None) };
-        Ok(match judge_against(&source.in_f32()?, pair, Some(DType::F32)).report.status {
+        Ok(match judge_against(&source.in_f32()?, pair, judged.expected, Some(DType::F32)).report.status {
             Status::Pass => Some(BreachKind::Precision),
             Status::Fail => Some(BreachKind::Function),
             Status::NotRun => None,
@@ -134,7 +137,7 @@ fn first_wrong_part(
     source: &dyn Rerun,
     inquiry: &dyn Inquiry,
     outline: &Outline,
-    dtype: Option<DType>,
+    stage: &Expected,
     breach: &mut Breach,
 ) -> Result<()> {
     let parts = source.parts()?;
@@ -145,7 +148,7 @@ fn first_wrong_part(
     for (name, actual) in parts {
         let Some(pair) = expected.remove(&name) else { continue };
         let truth = pair.truth.clone();
-        let assessment = judge_against(&actual, pair, dtype);
+        let assessment = judge_against(&actual, pair, stage, stage.dtype);
         if assessment.breach.is_some() {
             let heads = outline.heads.filter(|_| ["q", "attention"].contains(&name.as_str()));
             breach.pattern.extend(heads.and_then(|heads| pattern::heads(&assessment, &truth, heads)));

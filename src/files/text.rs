@@ -109,7 +109,9 @@ pub fn check_schema(found: Option<u64>, known: u32) -> Result<()> {
         Some(schema) => {
             refuse!("this is schema {schema}, and this release reads 1 to {known}. Upgrade parity.")
         }
-        None => refuse!("there is no `schema` number, so parity did not write this. Check the path."),
+        None => refuse!(
+            "there is no `schema` number. Check the path; in a file of your own, write `schema = {known}`."
+        ),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::files::{self, digest, folders};
 use crate::fixture::cases::{self, Case, DEFAULT_NEW_TOKENS};
 use crate::fixture::{Fixture, GOLDEN_GEOMETRY};
 use crate::formats::safetensors;
-use crate::judge::contract::Tolerance;
+use crate::judge::contract::{CONTRACT, Tolerance};
 use crate::judge::metrics::{Difference, row_sums};
 use crate::judge::{Noise, Reference, RowErrors, argmax, assess};
 use crate::oracle::{FamilyOracle, Interpreter, Passes};
@@ -49,7 +49,7 @@ fn capture(oracle: &FamilyOracle, request: &Request, end_tokens: &[u32], path: &
         if let (true, Noise::Baseline(baseline)) = (truth.dtype().is_float(), &expected.noise) {
             let rows = row_sums(baseline, truth, RowErrors::row_width(truth))
                 .into_iter()
-                .map(|row| row.squared_error);
+                .map(|row| row.squared_error.max(CONTRACT.plain_loop(expected.longest_sum) * row.energy));
             let noise: Vec<f32> = rows
                 .chain([Difference::of(baseline, truth, Tolerance::EXACT).max_absolute])
                 .map(|value| value as f32)

@@ -162,7 +162,7 @@ impl Assessment {
     fn against_noise(&mut self, expected: &Expected) {
         let truth = &expected.truth;
         let dtype = expected.dtype.unwrap_or(DType::F32);
-        let Some(rows) = RowErrors::measure(&self.actual, truth, &expected.noise, dtype) else { return };
+        let Some(rows) = RowErrors::measure(&self.actual, expected, dtype) else { return };
         let scores = rows.scores();
         let report = &mut self.report;
         (report.own_error, report.noise_floor) = (Some(Num(scores.own_error)), Some(Num(scores.noise_floor)));

@@ -90,10 +90,14 @@ impl Contract {
         if dtype.size() == 2 { self.half } else { self.f32 }
     }
 
+    /// The squared relative error to allow an f32 sum of `terms` terms.
+    pub fn plain_loop(&self, terms: usize) -> f64 {
+        (self.summation * unit_roundoff(DType::F32)).powi(2) * terms as f64
+    }
+
     /// The least squared error to allow a row of `width` elements whose squared norm is `energy`.
     pub fn least_noise(&self, dtype: DType, width: usize, energy: f64) -> f64 {
-        let relative = (self.rounding * unit_roundoff(dtype)).powi(2)
-            + (self.summation * unit_roundoff(DType::F32)).powi(2) * width as f64;
+        let relative = (self.rounding * unit_roundoff(dtype)).powi(2) + self.plain_loop(width);
         // Below its smallest normal number, a dtype's gaps stop shrinking.
         let smallest_normal =
             if dtype == DType::F16 { 2_f64.powi(-14) } else { f64::from(f32::MIN_POSITIVE) };

@@ -2,7 +2,7 @@
 
 use super::contract::{CONTRACT, Limits};
 use super::metrics::{RowSums, row_sums};
-use super::reference::Noise;
+use super::reference::{Expected, Noise};
 use crate::report::{Num, Statistic};
 use crate::tensor::{DType, Tensor};
 
@@ -28,7 +28,8 @@ impl RowErrors {
     }
 
     /// `None` where the noise is unknown.
-    pub fn measure(actual: &Tensor, truth: &Tensor, noise: &Noise, dtype: DType) -> Option<Self> {
+    pub fn measure(actual: &Tensor, expected: &Expected, dtype: DType) -> Option<Self> {
+        let Expected { truth, noise, longest_sum, .. } = expected;
         let width = Self::row_width(truth);
         let measured: Vec<f64> = match noise {
             Noise::Baseline(baseline) => {
@@ -53,7 +54,8 @@ impl RowErrors {
             if noise.is_nan() {
                 noise
             } else {
-                noise.max(CONTRACT.least_noise(dtype, width, row.energy)).max(typical * row.energy)
+                let relative = typical.max(CONTRACT.plain_loop(*longest_sum));
+                noise.max(CONTRACT.least_noise(dtype, width, row.energy)).max(relative * row.energy)
             }
         };
         Some(Self {

@@ -36,12 +36,27 @@ pub struct Expected {
     pub span: Vec<String>,
     /// The coarsest dtype that the port computes the stage in.
     pub dtype: Option<DType>,
+    /// The most products that a linear layer or convolution of the stage adds up.
+    pub longest_sum: usize,
 }
 
 impl Expected {
     pub fn new(stage: String, truth: Tensor, noise: Noise) -> Self {
-        let (chained, chained_truth, unquantised, masked_rows, depends, span, dtype) = Default::default();
-        Self { stage, truth, noise, chained, chained_truth, unquantised, masked_rows, depends, span, dtype }
+        let (chained, chained_truth, unquantised, masked_rows, depends, span, dtype, longest_sum) =
+            Default::default();
+        Self {
+            stage,
+            truth,
+            noise,
+            chained,
+            chained_truth,
+            unquantised,
+            masked_rows,
+            depends,
+            span,
+            dtype,
+            longest_sum,
+        }
     }
 }
 

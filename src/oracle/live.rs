@@ -206,6 +206,7 @@ struct Arrival {
     depends: Vec<String>,
     span: Vec<String>,
     dtype: DType,
+    longest_sum: usize,
 }
 
 fn pair(mut tensors: Tensors) -> Option<Pair> {
@@ -219,7 +220,7 @@ fn port(tensor: &Tensor) -> [(String, Tensor); 1] {
 impl Expectations for Lockstep {
     fn next(&mut self) -> Result<Option<Expected>> {
         let (arrival, mut tensors) = self.0.ask::<Option<Arrival>>("advance", json!({}), &[])?;
-        let Some(Arrival { stage, depends, span, dtype }) = arrival else { return Ok(None) };
+        let Some(Arrival { stage, depends, span, dtype, longest_sum }) = arrival else { return Ok(None) };
         let [chained, chained_truth, unquantised, masked_rows] =
             ["chained", "chained_truth", "unquantised", "masked_rows"].map(|name| tensors.remove(name));
         let Pair { truth, baseline } = pair(tensors)
@@ -233,6 +234,7 @@ impl Expectations for Lockstep {
             depends,
             span,
             dtype: Some(dtype),
+            longest_sum,
             ..expected
         }))
     }

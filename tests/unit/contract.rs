@@ -109,6 +109,26 @@ fn a_plain_f32_loop_over_a_wide_norm_is_honest() {
 }
 
 #[test]
+fn a_plain_f32_loop_over_a_deep_matmul_is_honest() {
+    let (rows, depth, width) = (256, 12288, 16);
+    let [x, weights] = [(0, rows), (1, width)].map(|(seed, count)| {
+        noise(seed, count * depth).into_iter().map(|value| value as f32).collect::<Vec<_>>()
+    });
+    let product = |dot: &dyn Fn(&[f32], &[f32]) -> f64| {
+        let sums = x.chunks(depth).flat_map(|row| weights.chunks(depth).map(move |column| dot(row, column)));
+        Tensor::new(&[rows, width], sums.collect())
+    };
+    let truth = product(&|a, b| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum());
+    let looped =
+        product(&|a, b| a.iter().zip(b).fold(0.0_f32, |sum, (a, b)| sum + a * b).into()).cast(DType::F32);
+    let verdict = |longest_sum| {
+        let expected = Expected { longest_sum, ..expect(&truth, &truth.cast(DType::F32), DType::F32) };
+        assess(&looped, &expected, None).report.status
+    };
+    assert_eq!([depth, width].map(verdict), [Status::Pass, Status::Fail]);
+}
+
+#[test]
 fn a_floor_that_is_not_finite_or_is_huge_judges_nothing() {
     let truth = noise(0, ROWS * WIDTH);
     let mut overflowed = truth.clone();
