@@ -118,7 +118,9 @@ def trials(seeds: range, real: bool) -> Iterator[Trial]:
             yield Trial("SmolVLM on IREE", dtype, partial(on_iree, ["--model", SMOLVLM], "smolvlm", seed, []))
     for fault, dtype in FAINT_FAULTS:
         flags: list[object] = ["--fault", fault, "--no-diagnosis"]
-        yield Trial(f"fault: {fault}", dtype, partial(on_iree, fixture("smolvlm", seed), "smolvlm", seed, flags), False)
+        yield Trial(
+            f"fault: {fault}", dtype, partial(on_iree, fixture("youtu_vl", seed), "youtu_vl", seed, flags), False
+        )
 
 
 def run(trial: Trial) -> tuple[bool, list[dict[str, Any]]]:
