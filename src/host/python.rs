@@ -33,10 +33,15 @@ pub fn adopt(executable: PathBuf) {
     let _ = RUNNING.set(executable);
 }
 
+/// The interpreter that loaded parity, if one did.
+pub fn running() -> Option<PathBuf> {
+    RUNNING.get().cloned()
+}
+
 /// `PARITY_PYTHON`, or the interpreter that loaded parity, or the one that it was built with.
 pub fn executable() -> PathBuf {
     let chosen = std::env::var_os("PARITY_PYTHON").filter(|path| !path.is_empty()).map(PathBuf::from);
-    chosen.or_else(|| RUNNING.get().cloned()).unwrap_or_else(|| env!("PARITY_BUILD_PYTHON").into())
+    chosen.or_else(running).unwrap_or_else(|| env!("PARITY_BUILD_PYTHON").into())
 }
 
 /// The command that installs a missing or mismatched package.

@@ -92,7 +92,7 @@ impl Interpreter {
             if executable.is_dir() { executable.join("bin/python") } else { executable.to_owned() };
         let executable =
             std::path::absolute(&executable).map_err(|cause| Error::reading(&executable, cause))?;
-        if is_running() && executable != python::executable() {
+        if is_running() && executable != python::running().unwrap_or_else(python::executable) {
             return Err(Error::Environment(format!(
                 "Python is already running. Start parity as `{} -m parity`.",
                 executable.display()
