@@ -52,6 +52,10 @@ _browser:
 calibrate *arguments: build
     PYTHONPATH=python python tools/calibrate.py "$@"
 
+# Speed and memory beside Hugging Face and other comparers; --only PART picks a part
+bench *arguments: build
+    PYTHONPATH=tools python -m bench "$@"
+
 # Run the published checkpoints that can be downloaded
 qualify-published *arguments: build
     python tools/qualify_published.py "$@"

@@ -37,6 +37,8 @@ def test_the_main_command_passes_from_any_folder_with_no_variable_set(tmp_path):
     assert (report["schema"], report["verdict"], report["first_breach"]) == (1, "pass", None)
     assert {"cpu", "contract", "port", "oracle", "checkpoint", "inputs"} <= report["provenance"].keys()
 
+    assert report["provenance"]["seconds"].keys() == {"total", "port", "oracle", "compiling", "python_start"}
+
     case = next(case for case in report["cases"] if case["name"] == "multi_window")
     names = [stage["name"] for stage in case["stages"]]
     assert names[:11] == [
@@ -204,7 +206,7 @@ def test_a_reference_that_is_not_finite_gives_no_pass(parity, checkpoint):
 
 def test_a_fixture_has_the_same_bytes_on_every_machine(shared_checkpoint):
     files = sorted(shared_checkpoint("qwen2_5_vl", "default").iterdir())
-    assert hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16] == "4b8304e048f957d2"
+    assert hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16] == "2b6477c8e37bd285"
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-
 STATISTICS = ["whole tensor", "typical row", "worst row", "bias"]
 WORDS = ["what", "is", "in", "this", "picture", "count", "the", "red", "boxes", "42", "naïve", "why?", "~"]
 OTHER_FLAGS = {
-    "IREE, no data tiling": "--iree-opt-data-tiling=false",
+    "IREE, no data tiling": "--iree-global-opt-data-tiling=false",
+    "IREE, AVX2 only": "--iree-llvmcpu-target-cpu=x86-64-v3",
     "IREE, no microkernels": "--iree-llvmcpu-enable-ukernels=none",
 }
 FAINT_FAULTS = [

@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 # Converted weights are kept up to this many bytes, which spares small models the work.
-KEPT_BYTES = 1 << 30
-# Embeddings and heads with more elements than this are converted a slice at a time.
-SLICE_ELEMENTS = 1 << 25
+KEPT_BYTES = 1 << 28
+# A larger matrix is converted a slice at a time. For a few rows, the slice should stay in cache.
+SLICE_ELEMENTS = 1 << 19
+MANY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,18 @@ class Weights:
             return nn.functional.embedding(input, self.source(stored)).to(current().dtype)
 
         def project(input: Tensor) -> Tensor:
-            slices = self.source(stored).split(max(1, SLICE_ELEMENTS // 16 // stored.shape[1]))
-            return torch.cat([nn.functional.linear(input, part.to(input.dtype)) for part in slices], dim=-1)
+            weight, bias = self.source(stored), getattr(module, "bias", None)
+            if weight.dtype == input.dtype:
+                return nn.functional.linear(input, weight, bias)
+            elements = SLICE_ELEMENTS * (8 if input.shape[:-1].numel() >= MANY_ROWS else 1)
+            slices = weight.split(max(1, elements // stored.shape[1]))
+            biases = [None] * len(slices) if bias is None else bias.split(len(slices[0]))
+            parts = zip(slices, biases, strict=True)
+            return torch.cat([nn.functional.linear(input, part.to(input.dtype), add) for part, add in parts], dim=-1)
 
         if type(module) is nn.Embedding and module.max_norm is None:
             vars(module)["forward"] = embed
-        elif type(module) is nn.Linear and module.bias is None and stored.numel() > SLICE_ELEMENTS:
+        elif type(module) is nn.Linear and stored.numel() > SLICE_ELEMENTS:
             vars(module)["forward"] = project
 
 

@@ -87,6 +87,8 @@ enum Command {
         after_help = "Examples:\n  parity report reports/latest --stage vision.layer.7\n  parity report parts --open"
     )]
     Report(reports::ReportArgs),
+    #[command(hide = true)]
+    Time(serve::timing::TimingArgs),
     /// Print what parity finds on this machine
     #[command(after_help = "Example:\n  parity doctor")]
     Doctor,
@@ -142,6 +144,7 @@ fn execute(arguments: Vec<OsString>) -> Result<Outcome> {
         Command::Faults(args) => listings::faults(&args).map(done),
         Command::Floor(args) => listings::floor(&args).map(done),
         Command::Generate(args) => serve::generate::run(&args).map(done),
+        Command::Time(args) => serve::timing::run(&args).map(done),
         Command::Serve(args) => serve::serve(&args, process::is_draining).map(done),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -114,6 +114,7 @@ impl Interpreter {
     }
 
     pub fn get() -> Result<&'static Self> {
+        let _timing = host::stopwatch::Work::PythonStart.start();
         STARTED.get_or_init(Self::start).as_ref().map_err(Error::clone)
     }
 

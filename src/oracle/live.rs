@@ -10,6 +10,7 @@ use super::Interpreter;
 use super::endpoint::{Endpoint, Tensors};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::host::stopwatch::Work;
 use crate::judge::{Expectations, Expected, Inquiry, Noise, Outline, Pair, Reference};
 use crate::request::Request;
 use crate::tensor::{DType, Tensor};
@@ -219,6 +220,7 @@ fn port(tensor: &Tensor) -> [(String, Tensor); 1] {
 
 impl Expectations for Lockstep {
     fn next(&mut self) -> Result<Option<Expected>> {
+        let _timing = Work::Oracle.start();
         let (arrival, mut tensors) = self.0.ask::<Option<Arrival>>("advance", json!({}), &[])?;
         let Some(Arrival { stage, depends, span, dtype, longest_sum }) = arrival else { return Ok(None) };
         let [chained, chained_truth, unquantised, masked_rows] =

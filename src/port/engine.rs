@@ -96,15 +96,21 @@ impl<'m> Engine<'m> {
         self.active() < self.shape.slots
     }
 
+    fn stages(&self, prepared: &Prepared) -> Vec<Stage> {
+        Stage::all(&self.model.spec, prepared.plan.as_ref(), buckets::rows(prepared.ids.len()), self.shape)
+    }
+
+    /// Loads every program and weight that a request needs.
+    pub fn warm_up(&self, prepared: &Prepared) -> Result<()> {
+        self.stages(prepared).into_iter().try_for_each(|stage| self.executor.load_weights(stage))
+    }
+
     /// Compiles a request's programs in the order that it will need them, for as long as `go_on` says.
     pub fn compile_ahead(&self, prepared: &Prepared, go_on: impl Fn() -> bool) -> Result<()> {
-        let stages = Stage::all(
-            &self.model.spec,
-            prepared.plan.as_ref(),
-            buckets::rows(prepared.ids.len()),
-            self.shape,
-        );
-        stages.into_iter().take_while(|_| go_on()).try_for_each(|stage| self.executor.compile(stage))
+        self.stages(prepared)
+            .into_iter()
+            .take_while(|_| go_on())
+            .try_for_each(|stage| self.executor.compile(stage))
     }
 
     /// The static shapes that a request's programs have.

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use super::Model;
 use super::blocks::PART;
-use super::hlo::{Module, Source};
+use super::hlo::{Module, Source, Tile};
 use super::runtime::{Buffer, Compiler, Device, Program, Target};
 use super::stages::Stage;
 use crate::error::Result;
@@ -30,7 +30,7 @@ pub struct Executor<'m> {
     on_compile: Box<dyn Fn(&str) + 'm>,
     variants: RefCell<HashMap<Variant, Rc<Loaded>>>,
     programs: RefCell<HashMap<String, Rc<Program>>>,
-    weights: RefCell<HashMap<String, Buffer>>,
+    weights: RefCell<HashMap<(String, Option<Tile>), Buffer>>,
 }
 
 /// One run of a stage. It keeps its inputs, so that it can be run again.
@@ -75,16 +75,15 @@ impl<'m> Executor<'m> {
             return Ok(loaded.clone());
         }
         let Model { spec, weights, .. } = self.model;
-        let module = stage.graph(spec, dtype, &|name| weights.get(name).dtype(), with_parts)?;
-        let workload = stage.workload(&module);
-        let identity = self.compiler.target.identity(&stage.describe_spec(spec), &module.text, workload);
+        let tile = self.compiler.target.weight_tile(dtype);
+        let module = stage.graph(spec, dtype, &|name| weights.get(name).dtype(), tile, with_parts)?;
+        let identity = self.compiler.target.identity(&stage.describe_spec(spec), &module.text);
         let known = self.programs.borrow().get(&identity).cloned();
         let program = match known {
             Some(program) => program,
             None => {
-                let compiled = self
-                    .compiler
-                    .compile(&identity, &module.text, workload, || (self.on_compile)(stage.title()));
+                let compiled =
+                    self.compiler.compile(&identity, &module.text, || (self.on_compile)(stage.title()));
                 Rc::new(self.device.load(&compiled.map_err(|error| error.about(stage.title()))?)?)
             }
         };
@@ -98,19 +97,29 @@ impl<'m> Executor<'m> {
         self.load((stage, self.model.dtype, false)).map(drop)
     }
 
-    fn weight(&self, name: String) -> Result<Buffer> {
-        if let Some(buffer) = self.weights.borrow().get(&name) {
+    pub fn load_weights(&self, stage: Stage) -> Result<()> {
+        let (loaded, prefix) =
+            (self.load((stage, self.model.dtype, false))?, stage.weight_prefix(&self.model.spec));
+        let mut weights = loaded.module.arguments.iter().filter(|argument| argument.source == Source::Weight);
+        weights.try_for_each(|weight| self.weight(format!("{prefix}{}", weight.name), weight.tile).map(drop))
+    }
+
+    /// Packed at its first use, and then shared by every program.
+    fn weight(&self, name: String, tile: Option<Tile>) -> Result<Buffer> {
+        let key = (name, tile);
+        if let Some(buffer) = self.weights.borrow().get(&key) {
             return Ok(buffer.clone());
         }
-        let buffer = self.upload(self.model.weights.get(&name))?;
-        self.weights.borrow_mut().insert(name, buffer.clone());
+        let stored = self.model.weights.get(&key.0);
+        let buffer = self.upload(&tile.map_or_else(|| stored.clone(), |tile| tile.pack(stored)))?;
+        self.weights.borrow_mut().insert(key, buffer.clone());
         Ok(buffer)
     }
 
     fn arguments(&self, stage: Stage, module: &Module, inputs: &[(String, Buffer)]) -> Result<Vec<Buffer>> {
         let prefix = stage.weight_prefix(&self.model.spec);
         let buffers = module.arguments.iter().map(|argument| match argument.source {
-            Source::Weight => self.weight(format!("{prefix}{}", argument.name)),
+            Source::Weight => self.weight(format!("{prefix}{}", argument.name), argument.tile),
             Source::Input => Ok(named(inputs, &argument.name).clone()),
         });
         buffers.collect()
@@ -187,7 +196,7 @@ impl Rerun for Rows<'_> {
             .map(|(argument, buffer)| Ok((argument.name.clone(), buffer.download()?)));
         Ok(ProgramListing {
             stablehlo: module.text.clone(),
-            compile_flags: target.flags(stage.workload(module)),
+            compile_flags: target.flags(),
             device: target.device.name(),
             arguments: arguments.collect::<Result<_>>()?,
             outputs: module.outputs.clone(),

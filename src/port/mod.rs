@@ -9,7 +9,7 @@ mod executor;
 pub mod families;
 pub mod faults;
 pub mod floor;
-mod hlo;
+pub mod hlo;
 pub mod media;
 mod model;
 mod prefill;

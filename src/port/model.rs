@@ -2,11 +2,11 @@
 
 use super::families::Family;
 use super::prompt::Prompter;
-use super::runtime::{Target, Workload};
+use super::runtime::Target;
 use super::{Spec, SpecOptions, Weights};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::files::digest;
+
 use crate::limits;
 use crate::tensor::DType;
 
@@ -36,16 +36,13 @@ impl Model {
     /// The artifact identity of the whole model, buckets aside: the full spec, the static limits,
     /// every graph at its smallest size, and the toolchain.
     pub fn identity(&self, target: &Target) -> Result<String> {
-        let graphs = self.spec.smallest_graphs(self.dtype, &|name| self.weights.get(name).dtype())?;
+        let stored_dtype = |name: &str| self.weights.get(name).dtype();
+        let graphs = self.spec.smallest_graphs(self.dtype, &stored_dtype, target.weight_tile(self.dtype))?;
         let graphs: String = graphs.into_iter().map(|(_, module)| module.text).collect();
         let spec = format!(
             "{:?}",
             (env!("CARGO_PKG_VERSION"), &self.spec, limits::PATCHES_PER_REQUEST, limits::CONTEXT_TOKENS)
         );
-        Ok(digest::of(
-            [Workload::ManyRows, Workload::FewRows, Workload::Looped]
-                .map(|workload| target.identity(&spec, &graphs, workload))
-                .concat(),
-        ))
+        Ok(target.identity(&spec, &graphs))
     }
 }

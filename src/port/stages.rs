@@ -3,8 +3,7 @@
 use super::Spec;
 use super::blocks::Builder;
 use super::decoder::{CacheShape, LAYER_PREFIX};
-use super::hlo::{Graph, Module};
-use super::runtime::Workload;
+use super::hlo::{Graph, Module, Tile};
 use super::vision::Geometry;
 use super::vision::plan::{Plan, SegmentShape};
 use crate::error::{Error, Result};
@@ -68,16 +67,6 @@ impl Stage {
         }
     }
 
-    pub fn workload(self, module: &Module) -> Workload {
-        if module.has_loop() {
-            Workload::Looped
-        } else if matches!(self, Self::Decode { .. } | Self::Logits { .. }) {
-            Workload::FewRows
-        } else {
-            Workload::ManyRows
-        }
-    }
-
     /// The part of the spec that the stage comes from, for its identity.
     pub fn describe_spec(self, spec: &Spec) -> String {
         match (self, &spec.vision) {
@@ -107,6 +96,7 @@ impl Stage {
         spec: &Spec,
         dtype: DType,
         stored_dtype: &dyn Fn(&str) -> DType,
+        weight_tile: Option<Tile>,
         with_parts: bool,
     ) -> Result<Module> {
         let (graph, prefix) = (Graph::default(), self.weight_prefix(spec));
@@ -116,6 +106,7 @@ impl Stage {
             dtype,
             accumulators: spec.accumulators,
             stored_dtype: &stored_dtype,
+            weight_tile,
             with_parts,
         };
         let output = match self {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Spec;
 use super::decoder::{CacheShape, EMBEDDING, HEAD};
 use super::families::{Family, NameLayout};
-use super::hlo::{Module, Source};
+use super::hlo::{Module, Source, Tile};
 use super::stages::Stage;
 use super::vision::Geometry;
 use super::vision::plan::{Grid, Plan};
@@ -34,19 +34,23 @@ impl Spec {
         &self,
         dtype: DType,
         stored_dtype: &dyn Fn(&str) -> DType,
+        weight_tile: Option<Tile>,
     ) -> Result<Vec<(Stage, Module)>> {
         let plan = self.vision.as_ref().map(|vision| {
             let edge = if let Geometry::Packed(packed) = &vision.tower.geometry { packed.merge } else { 1 };
             Plan::new(&vision.tower, &[Grid { frames: 1, height: edge, width: edge }])
         });
         let stages = Stage::all(self, plan.transpose()?.as_ref(), 64, CacheShape { slots: 2, context: 64 });
-        stages.into_iter().map(|stage| Ok((stage, stage.graph(self, dtype, stored_dtype, false)?))).collect()
+        stages
+            .into_iter()
+            .map(|stage| Ok((stage, stage.graph(self, dtype, stored_dtype, weight_tile, false)?)))
+            .collect()
     }
 
     /// The shape of each weight, by the port's name for it.
     pub fn weight_shapes(&self) -> Result<BTreeMap<String, Vec<usize>>> {
         let mut shapes = BTreeMap::new();
-        for (stage, module) in self.smallest_graphs(DType::F32, &|_| DType::F32)? {
+        for (stage, module) in self.smallest_graphs(DType::F32, &|_| DType::F32, None)? {
             let weights = module.arguments.into_iter().filter(|argument| argument.source == Source::Weight);
             shapes.extend(weights.map(|weight| (stage.weight_prefix(self) + &weight.name, weight.ty.shape)));
         }

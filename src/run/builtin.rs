@@ -14,6 +14,7 @@ use crate::error::{Result, refuse};
 use crate::fixture::cases::{self, Case, DEFAULT_NEW_TOKENS, LIFECYCLE};
 use crate::fixture::{DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
 use crate::golden::{self, Golden};
+use crate::host::stopwatch::Stopwatch;
 use crate::judge::contract::Tolerance;
 use crate::judge::{CaseJudge, Gate, Judged, Reference, Settings};
 use crate::limits;
@@ -21,7 +22,7 @@ use crate::oracle::{FamilyOracle, Interpreter, Passes};
 use crate::port::decoder::CacheShape;
 use crate::port::engine::Engine;
 use crate::port::faults::{Fault, Wrapped};
-use crate::port::runtime::{IREE_VERSION, Workload};
+use crate::port::runtime::IREE_VERSION;
 use crate::port::schedule::{Action, Schedule};
 use crate::port::vision::Geometry;
 use crate::port::{Model, Prepared, buckets};
@@ -62,6 +63,7 @@ pub fn chosen_cases(model: &Model, media: &super::MediaArgs, names: &[String]) -
 }
 
 pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
+    let stopwatch = Stopwatch::start();
     let fault = args.fault.as_deref().map(Fault::named).transpose()?;
     if args.golden && args.port_args.dtype() != DType::F32 {
         refuse!(
@@ -90,6 +92,7 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     let reporter = context.start_report(args.verdict.out.as_deref(), family, header)?;
     let mut qualification = None;
     let outcome = job.judge(&reporter).map(|earned| qualification = earned);
+    reporter.send(Event::Provenance("seconds", stopwatch.seconds()));
     let report = reporter.finish(outcome)?;
     if job.may_qualify() {
         match (report.verdict, qualification) {
@@ -195,9 +198,7 @@ impl<'a> Job<'a> {
             "name": "iree",
             "version": IREE_VERSION,
             "device": target.device.name(),
-            "flags": target.flags(Workload::ManyRows),
-            "decode_flags": target.flags(Workload::FewRows),
-        "tiled_attention_flags": target.flags(Workload::Looped),
+            "flags": target.flags(),
             "identity": self.model.identity(&target)?,
             "slots": self.cache.slots,
             "context": self.cache.context,

@@ -4,6 +4,7 @@ pub mod generate;
 mod guard;
 mod http;
 pub mod openai;
+pub mod timing;
 mod worker;
 
 use std::net::{IpAddr, SocketAddr};

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::shallow;
+use crate::port::hlo::Tile;
 use crate::port::runtime::{DeviceKind, Target};
 use crate::port::vision::Reach;
 use crate::tensor::DType;
@@ -21,7 +22,11 @@ fn every_stage_is_emitted_as_reviewed() {
         ("llava", DType::F32),
         ("smolvlm", DType::F32),
     ] {
-        let graphs = shallow(family, dtype).1.spec.smallest_graphs(dtype, &|_| DType::Bf16).unwrap();
+        let graphs = shallow(family, dtype)
+            .1
+            .spec
+            .smallest_graphs(dtype, &|_| DType::Bf16, Some(Tile { rows: 16, columns: 2 }))
+            .unwrap();
         let new = graphs.into_iter().filter(|(_, module)| seen.insert(module.text.clone()));
         let text: String =
             new.map(|(stage, module)| format!("// {}\n{}\n", stage.title(), module.text)).collect();

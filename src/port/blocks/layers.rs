@@ -36,14 +36,25 @@ impl Linear {
         b.weight(&format!("{}.weight", self.name), &self.shape).reshape(&[self.outputs(), self.inputs()])
     }
 
+    /// The weight as a matmul takes it. Rows of zeros may follow its own.
+    fn operand<'g>(&self, b: Builder<'g>, rows: usize) -> Value<'g> {
+        match b.packed_weight(&format!("{}.weight", self.name), [self.outputs(), self.inputs()]) {
+            // With more rows than outputs IREE swaps the operands, and its kernel then converts slowly.
+            Some(packed) if rows > self.outputs() && packed.dtype() != b.dtype => {
+                packed.to(b.dtype).settled().unpacked()
+            }
+            Some(packed) => packed.unpacked().to(b.dtype),
+            None => self.matrix(b),
+        }
+    }
+
     /// `x` is `[rows, inputs]`. The bias is added before the one rounding.
     pub fn apply<'g>(&self, b: Builder<'g>, x: Value<'g>) -> Value<'g> {
-        let (weight, rows, outputs) = (self.matrix(b), x.dim(0), self.outputs());
+        let (rows, outputs) = (x.dim(0), self.outputs());
         let mut y = match b.accumulators.matmul {
-            // IREE's matrix-vector kernel is ten times as fast as its vector-matrix one.
-            Accumulator::F32 if rows == 1 => weight.dot(x, 0, 1, 1).reshape(&[1, outputs]),
-            Accumulator::F32 => x.dot(weight, 0, 1, 1),
+            Accumulator::F32 => x.dot(self.operand(b, rows), 0, 1, 1).slice(1, 0..outputs),
             Accumulator::Compute => {
+                let weight = self.matrix(b);
                 let step = largest_divisor(self.inputs(), self.inputs() / PARTIAL_SUMS);
                 b.rounded_sum(self.inputs() / step, &[rows, outputs], |piece| {
                     let starts = [b.graph.index(0), piece * b.graph.index(step)];
@@ -81,10 +92,11 @@ impl Norm {
         let parameter = |name: &str| b.weight(&format!("{}.{name}", self.name), &[x.width()]);
         let width = x.width() as f64;
         let held = if self.squares == Accumulator::F32 { DType::F32 } else { b.dtype };
-        let unit_rms = |x: Value<'g>| x * ((x * x).sum().to(held).wide() / width + self.epsilon).rsqrt();
+        let unit_rms =
+            |x: Value<'g>| x * ((x * x).sum(x.last_axis()).to(held).wide() / width + self.epsilon).rsqrt();
         let x = x.wide();
         match self.kind {
-            NormKind::Layer => (unit_rms(x - x.sum() / width) * parameter("weight").wide()
+            NormKind::Layer => (unit_rms(x - x.sum(x.last_axis()) / width) * parameter("weight").wide()
                 + parameter("bias").wide())
             .to(b.dtype),
             // Hugging Face rounds before it applies the weight, and again after.
@@ -158,6 +170,7 @@ impl Mlp {
             Some(gate) => self.activation.apply(gate.apply(b, x)) * self.up.apply(b, x),
             None => self.activation.apply(self.up.apply(b, x)),
         };
-        self.down.apply(b, inner)
+        // Fused with the packing of 16-bit values, the activation runs at half its speed.
+        self.down.apply(b, if b.dtype == DType::F32 { inner } else { inner.settled() })
     }
 }

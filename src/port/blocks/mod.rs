@@ -9,7 +9,7 @@ pub use attention::Attention;
 pub use layers::{Activation, Linear, Mlp, Norm, NormKind};
 pub use rope::{Pairing, Rope, RopeScaling, RopeTable};
 
-use super::hlo::{Graph, Source, Type, Value};
+use super::hlo::{Graph, Source, Tile, Type, Value};
 use crate::tensor::DType;
 
 /// The type that a long sum is kept in.
@@ -35,6 +35,8 @@ pub struct Builder<'g> {
     pub accumulators: Accumulators,
     /// The dtype that a weight is stored in, by its name within the stage.
     pub stored_dtype: &'g dyn Fn(&str) -> DType,
+    /// The tile that matrices are passed in, if any.
+    pub weight_tile: Option<Tile>,
     /// Whether the values inside a block are outputs too.
     pub with_parts: bool,
 }
@@ -61,6 +63,12 @@ impl<'g> Builder<'g> {
         self.stored_weight(name, shape).to(self.dtype)
     }
 
+    /// A matrix in tiles and in its stored dtype, where whole tiles fill its width.
+    pub fn packed_weight(self, name: &str, shape: [usize; 2]) -> Option<Value<'g>> {
+        let tile = self.weight_tile.filter(|tile| shape[1].is_multiple_of(tile.columns))?;
+        Some(self.graph.packed_weight(name, Type::new((self.stored_dtype)(name), &shape), tile))
+    }
+
     /// Names a value inside a block, so that a diagnosis can ask for it.
     pub fn part(self, name: &str, value: Value<'g>) -> Value<'g> {
         if self.with_parts {
@@ -81,19 +89,16 @@ impl<'g> Builder<'g> {
         self.graph.fold(count, start, |index, sum| (sum.wide() + term(index)).to(self.dtype)).wide()
     }
 
-    /// The sum over the last axis, as f32.
-    fn sum(self, x: Value<'g>, accumulator: Accumulator) -> Value<'g> {
-        match accumulator {
-            Accumulator::F32 => x.sum(),
-            Accumulator::Compute => {
-                let mut shape = x.shape();
-                shape[x.last_axis()] = 1;
-                let rows = shape.iter().product();
-                let columns = x.wide().reshape(&[rows, x.width()]).permute(&[1, 0]);
-                self.rounded_sum(x.width(), &[1, rows], |at| columns.window(&[at], &[1, rows]))
-                    .reshape(&shape)
-            }
+    /// As f32. The axis stays, with length 1.
+    fn sum(self, x: Value<'g>, axis: usize, accumulator: Accumulator) -> Value<'g> {
+        if accumulator == Accumulator::F32 {
+            return x.sum(axis);
         }
+        let mut shape = x.shape();
+        shape[axis] = 1;
+        self.rounded_sum(x.dim(axis), &shape, |at| {
+            x.wide().window(&[vec![self.graph.index(0); axis], vec![at]].concat(), &shape)
+        })
     }
 }
 

@@ -37,8 +37,13 @@ impl Decoder {
 
     /// A token with a feature row takes that in place of its embedding.
     pub fn embed<'g>(&self, b: Builder<'g>, tokens: usize, features: usize) -> Value<'g> {
-        let table = b.stored_weight(&format!("{EMBEDDING}.weight"), &[self.vocabulary, self.width]);
-        let text = table.rows(b.indexes("ids", &[tokens])).to(b.dtype);
+        let (name, shape) = (format!("{EMBEDDING}.weight"), [self.vocabulary, self.width]);
+        let ids = b.indexes("ids", &[tokens]);
+        // A tied head has the table in tiles, and one copy serves both.
+        let packed = (self.head.name == EMBEDDING).then(|| b.packed_weight(&name, shape)).flatten();
+        let text = packed
+            .map_or_else(|| b.stored_weight(&name, &shape).rows(ids), |table| table.packed_rows(ids))
+            .to(b.dtype);
         if features == 0 {
             return text;
         }

@@ -131,25 +131,25 @@ impl<'g> Value<'g> {
         self.graph.apply("select", &[self.expand(&shape), chosen, other.expand(&shape)], "", chosen.ty())
     }
 
-    /// Over the last axis, in f32. The axis stays, with length 1.
-    fn reduce(self, operation: &str, start: f32) -> Self {
-        let (x, start, axis) = (self.wide(), self.graph.scalar(start), self.last_axis());
-        let ty = x.with_shape(&x.shape()[..axis]);
+    /// In f32. The axis stays, with length 1.
+    fn reduce(self, operation: &str, start: f32, axis: usize) -> Self {
+        let (x, start, mut kept) = (self.wide(), self.graph.scalar(start), self.shape());
+        let ty = x.with_shape(&[&kept[..axis], &kept[axis + 1..]].concat());
         let expression = format!(
             "stablehlo.reduce({x} init: {start}) applies stablehlo.{operation} across dimensions = [{axis}] : ({}, {}) -> {ty}",
             x.ty(),
             start.ty()
         );
-        let kept = [&ty.shape[..], &[1]].concat();
+        kept[axis] = 1;
         self.graph.define(ty, expression).reshape(&kept)
     }
 
-    pub fn sum(self) -> Self {
-        self.reduce("add", 0.0)
+    pub fn sum(self, axis: usize) -> Self {
+        self.reduce("add", 0.0, axis)
     }
 
-    pub fn max(self) -> Self {
-        self.reduce("maximum", f32::NEG_INFINITY)
+    pub fn max(self, axis: usize) -> Self {
+        self.reduce("maximum", f32::NEG_INFINITY, axis)
     }
 
     /// Contracts one axis of each side; the first `batch` axes are shared. The result is always
@@ -157,13 +157,13 @@ impl<'g> Value<'g> {
     pub fn dot(self, other: Self, batch: usize, axis: usize, other_axis: usize) -> Self {
         let (mut left, mut right) = (self.shape(), other.shape());
         let fits = left.remove(axis) == right.remove(other_axis) && left[..batch] == right[..batch];
-        self.graph.require(fits, "dot_general", self.ty(), other.ty());
+        self.graph.require(fits && self.dtype() == other.dtype(), "dot_general", self.ty(), other.ty());
         let shared: Vec<usize> = (0..batch).collect();
         let batching =
             if batch == 0 { String::new() } else { format!(", batching_dims = {shared:?} x {shared:?}") };
         let attributes = format!("{batching}, contracting_dims = [{axis}] x [{other_axis}]");
         let ty = Type::new(DType::F32, &[&left, &right[batch..]].concat());
-        self.graph.apply("dot_general", &[self.wide(), other.wide()], &attributes, ty)
+        self.graph.apply("dot_general", &[self, other], &attributes, ty)
     }
 }
 

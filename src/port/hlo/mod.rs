@@ -5,9 +5,12 @@
 
 mod arithmetic;
 mod movement;
+mod packing;
 
 use std::cell::RefCell;
 use std::fmt::{self, Write};
+
+pub use packing::Tile;
 
 use crate::tensor::DType;
 
@@ -50,6 +53,8 @@ pub struct Argument {
     pub name: String,
     pub source: Source,
     pub ty: Type,
+    /// Set for a matrix that is passed in tiles.
+    pub tile: Option<Tile>,
 }
 
 /// A finished function, with its arguments and results by name.
@@ -58,12 +63,6 @@ pub struct Module {
     pub text: String,
     pub arguments: Vec<Argument>,
     pub outputs: Vec<String>,
-}
-
-impl Module {
-    pub fn has_loop(&self) -> bool {
-        self.text.contains("stablehlo.while")
-    }
 }
 
 #[derive(Default)]
@@ -132,19 +131,24 @@ impl Graph {
 
     /// Asking twice for one name gives the same argument.
     pub fn argument(&self, name: &str, source: Source, ty: Type) -> Value<'_> {
+        self.declare(Argument { name: name.to_owned(), source, ty, tile: None })
+    }
+
+    fn declare(&self, argument: Argument) -> Value<'_> {
+        let ty = argument.ty.clone();
         let known = self
             .state
             .borrow()
             .arguments
             .iter()
-            .find(|(_, argument)| argument.name == name)
+            .find(|(_, known)| known.name == argument.name)
             .map(|(id, _)| *id);
         if let Some(value) = known.map(|id| Value { graph: self, id }) {
             self.require(value.ty() == ty, "argument", value.ty(), ty);
             return value;
         }
         let value = self.fresh(ty.clone());
-        self.state.borrow_mut().arguments.push((value.id, Argument { name: name.to_owned(), source, ty }));
+        self.state.borrow_mut().arguments.push((value.id, argument));
         value
     }
 
@@ -185,6 +189,26 @@ impl Graph {
         });
         self.line("}");
         result
+    }
+
+    /// The results of `part` for the indexes `0..count`, joined along their first axis.
+    pub fn stack<'g>(
+        &'g self,
+        count: usize,
+        each: &Type,
+        part: &dyn Fn(Value<'g>) -> Value<'g>,
+    ) -> Value<'g> {
+        // IREE copies a loop's whole result in every round, so short loops are nested.
+        let Some(rounds) = (2..=count).find(|factor| count.is_multiple_of(*factor)) else {
+            return part(self.index(0));
+        };
+        let (inner, mut whole) = (count / rounds, each.clone());
+        whole.shape[0] *= count;
+        self.fold(rounds, self.zeros(whole), |round, whole| {
+            let first = round * self.index(inner);
+            let parts = self.stack(inner, each, &|index| part(first + index));
+            whole.overwrite(&[first * self.index(each.shape[0])], parts)
+        })
     }
 
     pub fn finish(self) -> Result<Module, ShapeError> {

@@ -88,6 +88,11 @@ impl<'g> Value<'g> {
         self.graph.define(ty, expression)
     }
 
+    /// Keeps the compiler from fusing what made this value with what uses it.
+    pub fn settled(self) -> Self {
+        self.graph.define(self.ty(), format_args!("stablehlo.optimization_barrier {self} : {}", self.ty()))
+    }
+
     /// One element of a vector, as a scalar.
     pub fn element(self, at: usize) -> Self {
         self.slice(0, at..at + 1).reshape(&[])

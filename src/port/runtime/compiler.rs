@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use super::DeviceKind;
 use crate::error::{Error, Result};
 use crate::files::{digest, folders};
+use crate::host::stopwatch::Work;
 use crate::host::{self, python};
+use crate::port::hlo::Tile;
+use crate::tensor::DType;
 
 /// The version of the runtime that eerie links. The compiler must match it.
 pub const IREE_VERSION: &str = "3.13.0";
@@ -14,16 +17,11 @@ pub const IREE_VERSION: &str = "3.13.0";
 const LOCATE_COMPILER: &str = "import importlib.metadata as m; d = m.distribution('iree-base-compiler'); \
                                print(d.version); print(d.locate_file('iree/compiler/_mlir_libs'))";
 
-/// What a program's time goes into, which decides its flags.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Workload {
-    /// Many rows for each weight: repacking the operands for the matmul kernels pays.
-    ManyRows,
-    /// A few rows: reading the weights once is the whole cost, so nothing is repacked.
-    FewRows,
-    /// A loop, such as attention over tiles. IREE cannot compile one whose matmuls have repacked operands.
-    Looped,
-}
+/// Repacks each matmul's operands into tiles. This early form of it is the one that compiles inside
+/// loops, and that leaves alone an operand which is already packed.
+const DATA_TILING: &str = "--iree-global-opt-data-tiling";
+/// Lets a matmul reuse what it has in cache. The compiler takes it for a whole process only.
+const CACHE_BLOCKING: &str = "--iree-llvmcpu-matmul-tile-bytes=4194304";
 
 /// Everything besides the graph that decides what a compiled program computes.
 #[derive(Clone, Debug)]
@@ -35,7 +33,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn flags(&self, workload: Workload) -> Vec<String> {
+    pub fn flags(&self) -> Vec<String> {
         let mut flags = vec!["--iree-input-type=stablehlo"];
         match self.device {
             DeviceKind::Cuda => flags.push("--iree-hal-target-device=cuda"),
@@ -44,8 +42,9 @@ impl Target {
                     "--iree-hal-target-device=local",
                     "--iree-hal-local-target-device-backends=llvm-cpu",
                     "--iree-llvmcpu-target-cpu=host",
+                    DATA_TILING,
+                    CACHE_BLOCKING,
                 ]);
-                flags.extend((workload == Workload::ManyRows).then_some("--iree-opt-data-tiling"));
             }
         }
         let name = |flag: &str| flag.split('=').next().map(str::to_owned);
@@ -53,10 +52,21 @@ impl Target {
         flags.into_iter().map(str::to_owned).chain(self.extra_flags.iter().cloned()).collect()
     }
 
+    /// The tile that the compiler's matmul kernel reads a weight in. Another would be slower, never wrong.
+    pub fn weight_tile(&self, dtype: DType) -> Option<Tile> {
+        let is_for_host = self.flags().iter().any(|flag| flag.ends_with("target-cpu=host"));
+        let has = |feature| is_for_host && host::cpu().has(feature);
+        let is_tiled = self.flags().iter().any(|flag| flag == DATA_TILING);
+        is_tiled.then(|| Tile {
+            rows: if has("avx512f") { 16 } else { 8 },
+            columns: if dtype == DType::Bf16 && has("avx512_bf16") { 2 } else { 1 },
+        })
+    }
+
     /// The artifact identity of a graph that was built from `spec`. Bucket and dtype are in the graph.
-    pub fn identity(&self, spec: &str, graph: &str, workload: Workload) -> String {
+    pub fn identity(&self, spec: &str, graph: &str) -> String {
         let cpu = host::cpu();
-        let toolchain = (IREE_VERSION, self.contract_version, self.flags(workload), &cpu.name, &cpu.features);
+        let toolchain = (IREE_VERSION, self.contract_version, self.flags(), &cpu.name, &cpu.features);
         digest::of(format!("{toolchain:?}\n{spec}\n{graph}"))
     }
 }
@@ -89,41 +99,41 @@ impl Compiler {
     }
 
     fn load() -> Result<eerie::compiler::Compiler> {
-        eerie::compiler::Compiler::with_library(Self::locate()?).map_err(|cause| {
+        let mut compiler = eerie::compiler::Compiler::with_library(Self::locate()?).map_err(|cause| {
             let requirement = format!("--force-reinstall iree-base-compiler=={IREE_VERSION}");
             Error::Environment(format!(
                 "{cause}. {}",
                 python::install_hint(&python::executable(), &requirement)
             ))
-        })
+        })?;
+        match compiler.setup_global_cl(vec!["parity".into(), CACHE_BLOCKING.into()]) {
+            Ok(_) | Err(eerie::compiler::CompilerError::GlobalCLAlreadySet) => Ok(compiler),
+            Err(cause) => Err(Error::Environment(format!("IREE's compiler did not start: {cause}"))),
+        }
     }
 
     /// `on_miss` is told when the program really has to be compiled.
-    pub fn compile(
-        &self,
-        identity: &str,
-        graph: &str,
-        workload: Workload,
-        on_miss: impl FnOnce(),
-    ) -> Result<Vec<u8>> {
+    pub fn compile(&self, identity: &str, graph: &str, on_miss: impl FnOnce()) -> Result<Vec<u8>> {
+        let _timing = Work::Compiling.start();
         if let Some(program) = folders::recall("programs", identity) {
             return Ok(program);
         }
         // Specs that differ elsewhere often share a graph, and the compiler sees nothing else.
-        let of_graph = self.target.identity("", graph, workload);
-        let program = folders::recall("programs", &of_graph)
-            .map_or_else(|| self.compile_anew(graph, workload, on_miss), Ok)?;
+        let of_graph = self.target.identity("", graph);
+        let program =
+            folders::recall("programs", &of_graph).map_or_else(|| self.compile_anew(graph, on_miss), Ok)?;
         [identity, &of_graph].iter().for_each(|key| folders::remember("programs", key, &program));
         Ok(program)
     }
 
-    fn compile_anew(&self, graph: &str, workload: Workload, announce: impl FnOnce()) -> Result<Vec<u8>> {
+    fn compile_anew(&self, graph: &str, announce: impl FnOnce()) -> Result<Vec<u8>> {
         announce();
         let compiler = self.library.get_or_init(Self::load).as_ref().map_err(Error::clone)?;
-        compiler.compile_str(graph, self.target.flags(workload)).map_err(|cause| {
+        let flags = self.target.flags().into_iter().filter(|flag| flag != CACHE_BLOCKING);
+        compiler.compile_str(graph, flags).map_err(|cause| {
             let cause: String = cause.to_string().chars().take(1500).collect();
             Error::Environment(format!(
-                "IREE did not compile it. Check any --iree-flag. The compiler said: {cause}"
+                "IREE did not compile it. Check any --iree-flag, or try --iree-flag={DATA_TILING}=false. The compiler said: {cause}"
             ))
         })
     }

@@ -8,7 +8,7 @@ use eerie::runtime::{BufferElement, BufferView, DeviceSpec, Function, Runtime, R
 use half::{bf16, f16};
 
 use crate::error::{Error, Result};
-use crate::host;
+use crate::host::{self, stopwatch::Work};
 use crate::tensor::{DType, Element, Tensor};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Deserialize)]
@@ -133,6 +133,7 @@ impl Buffer {
 
 impl Program {
     pub fn call(&self, arguments: &[Buffer]) -> Result<Vec<Buffer>> {
+        let _timing = Work::Port.start();
         let arguments = arguments.iter().map(|buffer| with_view!(&*buffer.0, view => Value::from(view)));
         Ok(self
             .0

@@ -3,5 +3,5 @@
 mod compiler;
 mod device;
 
-pub use compiler::{Compiler, IREE_VERSION, Target, Workload};
+pub use compiler::{Compiler, IREE_VERSION, Target};
 pub use device::{Buffer, Device, DeviceKind, Program};
