@@ -40,7 +40,7 @@ fn run_command(arguments: Vec<OsString>) -> i32 {
 
 /// Runs the `parity` command with these arguments, the program's name first, and ends the process.
 pub fn main(arguments: Vec<OsString>) -> ! {
-    crate::host::reuse_freed_memory();
+    crate::host::memory::reuse_freed();
     let (end, ended) = mpsc::channel();
     // With SIGXFSZ handled, a limit on file size is a failed write, as a full disk is.
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGXFSZ]);

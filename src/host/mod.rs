@@ -1,5 +1,6 @@
 //! Facts about this machine that a result depends on.
 
+pub mod memory;
 pub mod python;
 pub mod stopwatch;
 
@@ -11,18 +12,6 @@ static THREADS: OnceLock<usize> = OnceLock::new();
 pub fn limit_threads(threads: Option<usize>) {
     let threads = *THREADS.get_or_init(|| threads.unwrap_or_else(available_threads));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
-}
-
-/// Makes malloc reuse large blocks. By default it maps each one afresh, and the page faults of a
-/// stage's buffers then cost as much as its arithmetic. Call it before any thread starts.
-pub fn reuse_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // Only the main arena can hold a block above 64 MiB.
-    for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, 1 << 29)]
-    {
-        // SAFETY: `mallopt` takes two integers, and changes only how later requests are served.
-        unsafe { libc::mallopt(setting, value) };
-    }
 }
 
 fn available_threads() -> usize {

@@ -7,25 +7,35 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::contract::Tolerance;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
-const LANES: usize = 4;
+const LANES: usize = 8;
 /// Elements widened at a time: small enough to stay in the first-level cache.
-const BLOCK: usize = 512;
+const BLOCK: usize = 1024;
 /// Elements in one thread's piece of work.
 const PIECE: usize = 1 << 16;
 
-/// Runs `work` compiled for AVX2 where the CPU has it. The order of sums is the same either way.
+/// Runs `work` compiled for the CPU's widest vectors. The order of sums is the same on every CPU.
 #[inline(always)]
 fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
+    {
+        #[target_feature(enable = "avx512f")]
+        fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
         #[target_feature(enable = "avx2")]
         fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        // SAFETY: the CPU has just been found to have AVX2.
-        return unsafe { with_avx2(work) };
+        if is_x86_feature_detected!("avx512f") {
+            // SAFETY: the CPU has just been found to have AVX-512.
+            return unsafe { with_avx512(work) };
+        }
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the CPU has just been found to have AVX2.
+            return unsafe { with_avx2(work) };
+        }
     }
     work()
 }
@@ -51,7 +61,7 @@ fn for_blocks<const N: usize>(
 
 #[inline(always)]
 fn total(lanes: [f64; LANES]) -> f64 {
-    (lanes[0] + lanes[1]) + (lanes[2] + lanes[3])
+    lanes.into_iter().sum()
 }
 
 /// How two tensors differ. The sums cover the places where both are finite.
@@ -73,21 +83,10 @@ impl Difference {
     pub fn of(actual: &Tensor, reference: &Tensor, tolerance: Tolerance) -> Self {
         assert_eq!(actual.len(), reference.len(), "shapes are compared before values");
         let piece = |at: usize| {
+            let range = at * PIECE..actual.len().min((at + 1) * PIECE);
             vectorised(
                 #[inline(always)]
-                || {
-                    let (mut sum, range) = (Self::default(), at * PIECE..actual.len().min((at + 1) * PIECE));
-                    for_blocks(
-                        [actual, reference],
-                        range,
-                        &mut [[0.0; BLOCK]; 2],
-                        #[inline(always)]
-                        |start, [a, r]| {
-                            sum = sum.then(Self::of_block(a, r, tolerance, start));
-                        },
-                    );
-                    sum
-                },
+                || Self::of_piece([actual, reference], range, tolerance),
             )
         };
         let pieces: Vec<Self> = (0..actual.len().div_ceil(PIECE)).into_par_iter().map(piece).collect();
@@ -95,36 +94,60 @@ impl Difference {
     }
 
     #[inline(always)]
-    fn of_block(
-        actual: &[f64],
-        reference: &[f64],
-        Tolerance { atol, rtol }: Tolerance,
+    fn of_piece(tensors: [&Tensor; 2], range: Range<usize>, tolerance: Tolerance) -> Self {
+        let mut sum = Self::default();
+        // Most dumps are f32. Read in place, their loads overlap with the arithmetic.
+        if range.len() == PIECE && tensors.iter().all(|tensor| tensor.dtype() == DType::F32) {
+            let widen = |raw| f64::from(f32::from_le_bytes(raw));
+            for start in range.step_by(BLOCK) {
+                let blocks = tensors.map(|tensor| &tensor.bytes().as_chunks().0[start..start + BLOCK]);
+                sum = sum.then(Self::of_block(blocks, widen, tolerance, start));
+            }
+        } else {
+            for_blocks(
+                tensors,
+                range,
+                &mut [[0.0; BLOCK]; 2],
+                #[inline(always)]
+                |start, blocks| sum = sum.then(Self::of_block(blocks, |value| value, tolerance, start)),
+            );
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn of_block<T: Copy>(
+        [actual, reference]: [&[T]; 2],
+        widen: impl Fn(T) -> f64,
+        tolerance @ Tolerance { atol, rtol }: Tolerance,
         start: usize,
     ) -> Self {
         let [mut error, mut of_reference, mut of_actual, mut largest, mut misses] = [[0.0; LANES]; 5];
         for (a, r) in actual.as_chunks::<LANES>().0.iter().zip(reference.as_chunks::<LANES>().0) {
             for lane in 0..LANES {
-                let gap = (a[lane] - r[lane]).abs();
+                let (a, r) = (widen(a[lane]), widen(r[lane]));
+                let gap = (a - r).abs();
                 error[lane] += gap * gap;
-                of_reference[lane] += r[lane] * r[lane];
-                of_actual[lane] += a[lane] * a[lane];
+                of_reference[lane] += r * r;
+                of_actual[lane] += a * a;
                 largest[lane] = if gap > largest[lane] { gap } else { largest[lane] };
-                misses[lane] += if gap > atol + rtol * r[lane].abs() { 1.0 } else { 0.0 };
+                misses[lane] += if gap > atol + rtol * r.abs() { 1.0 } else { 0.0 };
             }
         }
+        let pairs = || actual.iter().zip(reference).map(|(&a, &r)| (widen(a), widen(r)));
         if !total(error).is_finite() {
-            return Self::plainly(actual, reference, Tolerance { atol, rtol }, start);
+            let (actual, reference): (Vec<f64>, Vec<f64>) = pairs().unzip();
+            return Self::plainly(&actual, &reference, tolerance, start);
         }
         let (misses, is_miss) =
-            (total(misses) as usize, |(a, r): (&f64, &f64)| (a - r).abs() > atol + rtol * r.abs());
+            (total(misses) as usize, |(a, r): (f64, f64)| (a - r).abs() > atol + rtol * r.abs());
         Self {
             squared_error: total(error),
             reference_energy: total(of_reference),
             actual_energy: total(of_actual),
             max_absolute: largest.into_iter().fold(0.0, f64::max),
             misses,
-            first_miss: (misses > 0)
-                .then(|| start + actual.iter().zip(reference).position(is_miss).unwrap_or(0)),
+            first_miss: (misses > 0).then(|| start + pairs().position(is_miss).unwrap_or(0)),
             ..Self::default()
         }
     }

@@ -11,6 +11,7 @@ use super::hlo::{Module, Source, Tile};
 use super::runtime::{Buffer, Compiler, Device, Program, Target};
 use super::stages::Stage;
 use crate::error::Result;
+use crate::host::memory;
 use crate::stage::{ProgramListing, Rerun};
 use crate::tensor::{DType, Tensor};
 
@@ -111,7 +112,9 @@ impl<'m> Executor<'m> {
             return Ok(buffer.clone());
         }
         let stored = self.model.weights.get(&key.0);
-        let buffer = self.upload(&tile.map_or_else(|| stored.clone(), |tile| tile.pack(stored)))?;
+        let weight = tile.map_or_else(|| stored.clone(), |tile| tile.pack(stored));
+        memory::touch_ahead(weight.bytes().len());
+        let buffer = self.upload(&weight)?;
         self.weights.borrow_mut().insert(key, buffer.clone());
         Ok(buffer)
     }

@@ -24,7 +24,7 @@ proptest! {
     #[test]
     fn a_difference_is_the_plain_one_on_any_number_of_threads(
         count in 1..200_000_usize,
-        dtypes in [floats(), floats()],
+        dtypes in prop_oneof![Just([DType::F32; 2]), [floats(), floats()]],
         specials in prop::collection::vec((any::<prop::sample::Index>(), 0..3_usize, 0..3_usize), 0..3),
         seed: u64,
     ) {

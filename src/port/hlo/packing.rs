@@ -6,7 +6,11 @@
 use rayon::prelude::*;
 
 use super::{Argument, Graph, Source, Type, Value};
+use crate::host::memory;
 use crate::tensor::Tensor;
+
+/// Each row writes to every tile, so these must fit the first-level cache.
+const TILES_AT_ONCE: usize = 128;
 
 /// A packed matrix is `[tiles down, tiles across, rows, columns]`. Zeros fill its last tiles' rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +35,7 @@ impl Tile {
             8 => interleave::<8>,
             other => unreachable!("no kernel reads {other} bytes of a row at a time"),
         };
+        memory::touch_ahead(shape[0] * strip);
         let mut packed = vec![0; shape[0] * strip];
         let strips = packed.par_chunks_mut(strip).zip(matrix.bytes().par_chunks(strip));
         strips.for_each(|(to, from)| interleave(to, from, self.rows));
@@ -41,8 +46,11 @@ impl Tile {
 /// Takes `BYTES` from each of a strip's rows in turn. The last strip may lack some rows.
 fn interleave<const BYTES: usize>(to: &mut [u8], from: &[u8], rows: usize) {
     let (to, from) = (to.as_chunks_mut::<BYTES>().0, from.as_chunks::<BYTES>().0);
-    for (row, pieces) in from.chunks(to.len() / rows).enumerate() {
-        to.chunks_exact_mut(rows).zip(pieces).for_each(|(tile, piece)| tile[row] = *piece);
+    let across = to.len() / rows;
+    for (first, tiles) in (0..).step_by(TILES_AT_ONCE).zip(to.chunks_mut(TILES_AT_ONCE * rows)) {
+        for (row, pieces) in from.chunks(across).enumerate() {
+            tiles.chunks_exact_mut(rows).zip(&pieces[first..]).for_each(|(tile, piece)| tile[row] = *piece);
+        }
     }
 }
 

@@ -1,0 +1,29 @@
+//! Keeps page faults out of the way: on a virtual machine they can cost as much as the arithmetic.
+
+use rayon::prelude::*;
+
+const PAGE: usize = 4096;
+/// Less than this is not worth handing to another thread.
+const PAGES_PER_THREAD: usize = 256;
+
+/// Makes malloc reuse large blocks. By default it maps each one afresh. Call it before any thread starts.
+pub fn reuse_freed() {
+    #[cfg(target_env = "gnu")]
+    // Only the main arena can hold a block above 64 MiB.
+    for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, 1 << 29)]
+    {
+        // SAFETY: `mallopt` takes two integers, and changes only how later requests are served.
+        unsafe { libc::mallopt(setting, value) };
+    }
+}
+
+/// Faults a block in on every thread and frees it, for a single-threaded copy that is about to allocate.
+pub fn touch_ahead(bytes: usize) {
+    if bytes > PAGE * PAGES_PER_THREAD {
+        // The extra page leaves room for the next owner's header.
+        let mut block = Box::<[u8]>::new_uninit_slice(bytes + PAGE);
+        block.par_chunks_mut(PAGE).with_min_len(PAGES_PER_THREAD).for_each(|page| {
+            std::hint::black_box(page[0].write(0));
+        });
+    }
+}
