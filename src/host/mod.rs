@@ -2,6 +2,7 @@
 
 pub mod memory;
 pub mod python;
+pub mod scheduling;
 pub mod stopwatch;
 
 use std::sync::OnceLock;

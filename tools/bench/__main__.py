@@ -28,10 +28,11 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
     else:
         model = folder / "model"
         command(PARITY, "fixture", "--family", FULL_SIZE[part], "--geometry", part, "--out", model)
-        if FULL_SIZE[part] == "qwen2_5_vl":
+        is_timed = FULL_SIZE[part] == "qwen2_5_vl"
+        if is_timed:
             yield from engine.beside_hugging_face(part, model, 6, folder)
             yield from engine.window_scaling(model, folder)
-        yield from runs.at_full_size(part, model, folder)
+        yield from runs.at_full_size(part, model, folder, has_large_picture=is_timed)
 
 
 def hardware() -> str:

@@ -36,19 +36,30 @@ def memory_row(what: str, run: Measured, model: Path) -> Row:
     )
 
 
-def at_full_size(title: str, model: Path, folder: Path) -> Iterator[Row]:
-    # Several windows in each tower that has them.
-    request = ["--image", picture(folder, 336, 336), "--max-new-tokens", NEW_TOKENS]
-    command(PARITY, "pin", "--model", model, "--lock", folder / "hashed.lock")
-    for dtype in ("f32", "bf16"):
-        timed(model, *request, "--dtype", dtype, "--rounds", 0)
-        words = ["run", "--model", model, *request, "--prompt", PROMPT, "--dtype", dtype]
-        run = judged(*words)
-        yield memory_row(f"{title} {dtype}", run, model)
-        spent = run.report["provenance"]["seconds"]
-        rest = run.seconds - spent["port"] - spent["oracle"] - spent["python_start"]
-        against = f"port {spent['port']:.0f} s, oracle {spent['oracle']:.0f} s"
-        yield at_most(f"{title} {dtype}, time in neither", f"{rest:.1f} s", against, rest / run.seconds, 0.1)
+def whole_run(model: Path, dtype: str, photo: Path) -> list[object]:
+    """The command, with its programs compiled and the checkpoint's hashes known."""
+    flags = ["--image", photo, "--max-new-tokens", NEW_TOKENS, "--dtype", dtype]
+    timed(model, *flags, "--rounds", 0)
+    command(PARITY, "pin", "--model", model, "--lock", photo.with_name(f"{photo.stem}-{dtype}.lock"))
+    return ["run", "--model", model, "--prompt", PROMPT, *flags]
+
+
+def overhead_row(what: str, run: Measured) -> Row:
+    spent = run.report["provenance"]["seconds"]
+    rest = run.seconds - spent["port"] - spent["oracle"] - spent["python_start"]
+    against = f"port {spent['port']:.0f} s, oracle {spent['oracle']:.0f} s"
+    return at_most(f"{what}, time in neither", f"{rest:.1f} s", against, rest / run.seconds, 0.1)
+
+
+def at_full_size(title: str, model: Path, folder: Path, has_large_picture: bool) -> Iterator[Row]:
+    # The small picture has several windows in each tower that has them.
+    small = [(dtype, picture(folder, 336, 336)) for dtype in ("f32", "bf16")]
+    large = [("bf16", picture(folder, 768, 1024))] if has_large_picture else []
+    for dtype, photo in small + large:
+        words = whole_run(model, dtype, photo)
+        run, what = judged(*words), f"{title} {dtype}, {photo.stem}"
+        yield memory_row(what, run, model)
+        yield overhead_row(what, run)
 
     if run.report["family"] == "youtu_vl":
         # The fault changes no graph, so its programs are compiled already.

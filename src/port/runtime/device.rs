@@ -8,7 +8,7 @@ use eerie::runtime::{BufferElement, BufferView, DeviceSpec, Function, Runtime, R
 use half::{bf16, f16};
 
 use crate::error::{Error, Result};
-use crate::host::{self, stopwatch::Work};
+use crate::host::{self, scheduling::Deferential, stopwatch::Work};
 use crate::tensor::{DType, Element, Tensor};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Deserialize)]
@@ -133,7 +133,7 @@ impl Buffer {
 
 impl Program {
     pub fn call(&self, arguments: &[Buffer]) -> Result<Vec<Buffer>> {
-        let _timing = Work::Port.start();
+        let (_timing, _policy) = (Work::Port.start(), Deferential::begin());
         let arguments = arguments.iter().map(|buffer| with_view!(&*buffer.0, view => Value::from(view)));
         Ok(self
             .0
