@@ -21,7 +21,7 @@ def test_smollm2_passes_in_f32_and_bf16(parity):
     assert parity("floor", "--model", SMOLLM, env={"HF_HUB_OFFLINE": "1"}).stderr.count("text-only") == 1
 
 
-def test_smolvlm_passes_and_a_wrong_epsilon_does_not(parity, tmp_path):
+def test_smolvlm_passes_and_faint_faults_do_not(parity, tmp_path):
     # One tile, since the thinnest split has five and takes minutes. The fixture covers splitting.
     published = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     (tmp_path / "model").mkdir()
@@ -40,6 +40,8 @@ def test_smolvlm_passes_and_a_wrong_epsilon_does_not(parity, tmp_path):
     wrong = parity(*words, "--fault", "norm-epsilon", "--atol", 0.02, "--rtol", 0.02, "--no-diagnosis")
     breach(wrong, "vision.layer.0")
     assert stages(wrong)["vision.layer.0"]["gate"]["misses"] == 0
+    imprecise = parity(*words, "--dtype", "bf16", "--fault", "bf16-accumulator")
+    assert breach(imprecise, "vision.embed")["kind"] == "precision"
 
 
 def test_smolvlms_floor_counts_the_tokens_of_a_split_picture(parity):

@@ -54,7 +54,8 @@ impl Linear {
         let mut y = match b.accumulators.matmul {
             Accumulator::F32 => x.dot(self.operand(b, rows), 0, 1, 1).slice(1, 0..outputs),
             Accumulator::Compute => {
-                let weight = self.matrix(b);
+                // IREE cannot compile a widening that is fused with the packing of one piece.
+                let weight = self.matrix(b).settled();
                 let step = largest_divisor(self.inputs(), self.inputs() / PARTIAL_SUMS);
                 b.rounded_sum(self.inputs() / step, &[rows, outputs], |piece| {
                     let starts = [b.graph.index(0), piece * b.graph.index(step)];

@@ -3,6 +3,8 @@
 use std::cell::OnceCell;
 use std::path::PathBuf;
 
+use eerie::compiler::CompilerError;
+
 use super::DeviceKind;
 use crate::error::{Error, Result};
 use crate::files::{digest, folders};
@@ -107,7 +109,7 @@ impl Compiler {
             ))
         })?;
         match compiler.setup_global_cl(vec!["parity".into(), CACHE_BLOCKING.into()]) {
-            Ok(_) | Err(eerie::compiler::CompilerError::GlobalCLAlreadySet) => Ok(compiler),
+            Ok(_) | Err(CompilerError::GlobalCLAlreadySet) => Ok(compiler),
             Err(cause) => Err(Error::Environment(format!("IREE's compiler did not start: {cause}"))),
         }
     }
@@ -131,7 +133,12 @@ impl Compiler {
         let compiler = self.library.get_or_init(Self::load).as_ref().map_err(Error::clone)?;
         let flags = self.target.flags().into_iter().filter(|flag| flag != CACHE_BLOCKING);
         compiler.compile_str(graph, flags).map_err(|cause| {
-            let cause: String = cause.to_string().chars().take(1500).collect();
+            let cause = match cause {
+                // The error's own text is a debug dump of these.
+                CompilerError::IREECompilerDiagnosticsError(diagnostics) => diagnostics.to_string(),
+                other => other.to_string(),
+            };
+            let cause: String = cause.lines().next().unwrap_or_default().chars().take(1500).collect();
             Error::Environment(format!(
                 "IREE did not compile it. Check any --iree-flag, or try --iree-flag={DATA_TILING}=false. The compiler said: {cause}"
             ))
