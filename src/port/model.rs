@@ -6,7 +6,6 @@ use super::runtime::Target;
 use super::{Spec, SpecOptions, Weights};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-
 use crate::limits;
 use crate::tensor::DType;
 

@@ -138,7 +138,9 @@ impl Compiler {
                 CompilerError::IREECompilerDiagnosticsError(diagnostics) => diagnostics.to_string(),
                 other => other.to_string(),
             };
-            let cause: String = cause.lines().next().unwrap_or_default().chars().take(1500).collect();
+            // Warnings may come before it, and a listing of the operation follows it.
+            let error = cause.lines().find(|line| line.starts_with("Error: ")).unwrap_or(&cause);
+            let cause: String = error.chars().take(1500).collect();
             Error::Environment(format!(
                 "IREE did not compile it. Check any --iree-flag, or try --iree-flag={DATA_TILING}=false. The compiler said: {cause}"
             ))
