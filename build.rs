@@ -1,4 +1,5 @@
-//! Tells the binary which Python it was built with, and rebuilds it when an embedded file changes.
+//! Tells the binary which Python it was built with and which build it is, and rebuilds it when an
+//! embedded file changes.
 
 fn main() {
     println!("cargo:rerun-if-changed=build.rs");
@@ -8,9 +9,7 @@ fn main() {
 
 #[cfg(feature = "harness")]
 fn harness() {
-    for embedded in ["oracle_py", "mlx_port", "fixtures", "golden/captures", "pyproject.toml"] {
-        println!("cargo:rerun-if-changed={embedded}");
-    }
+    println!("cargo:rustc-env=PARITY_BUILD={:016x}", build_hash());
     let python = pyo3_build_config::get();
     // Without this the loader takes the system's libpython, and `import torch` fails. A wheel's
     // extension links none.
@@ -34,4 +33,41 @@ fn harness() {
         "cargo:rustc-env=PARITY_ORACLE_REQUIREMENTS={}",
         project.split('"').filter(is_oracle).collect::<Vec<_>>().join(" ")
     );
+}
+
+/// Equal for two builds of the same sources by the same compiler, wherever they were made.
+#[cfg(feature = "harness")]
+fn build_hash() -> u64 {
+    use std::hash::{DefaultHasher, Hash, Hasher};
+    use std::path::Path;
+
+    fn add(path: &Path, hasher: &mut DefaultHasher) {
+        let Ok(entries) = path.read_dir() else {
+            return (path, std::fs::read(path).ok()).hash(hasher);
+        };
+        let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+        paths.retain(|path| !path.ends_with("__pycache__"));
+        paths.sort();
+        paths.iter().for_each(|path| add(path, hasher));
+    }
+
+    let mut hasher = DefaultHasher::new();
+    let sources = [
+        "src",
+        "oracle_py",
+        "python/adapters",
+        "fixtures",
+        "golden/captures",
+        "pyproject.toml",
+        "Cargo.lock",
+    ];
+    for source in sources {
+        println!("cargo:rerun-if-changed={source}");
+        add(Path::new(source), &mut hasher);
+    }
+    let compiler =
+        std::process::Command::new(std::env::var_os("RUSTC").unwrap_or_default()).arg("-V").output();
+    compiler.map(|output| output.stdout).ok().hash(&mut hasher);
+    ["TARGET", "OPT_LEVEL", "CARGO_FEATURE_CUDA"].map(std::env::var_os).hash(&mut hasher);
+    hasher.finish()
 }

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::commands::gate::config::Config;
 use crate::files::text;
 use crate::formats::{manifest, npy, npz, safetensors};
-use crate::gate::config::Config;
+use crate::ports::trace::map::Map;
 use crate::tensor::{Storage, Tensor};
-use crate::trace::map::Map;
 
 /// Any tensor that a parser accepts must be safe to read whole.
 fn read(tensor: &Tensor) {

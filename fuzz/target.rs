@@ -14,14 +14,18 @@ mod limits;
 #[path = "../src/tensor/mod.rs"]
 mod tensor;
 
-#[path = "../src/gate"]
-mod gate {
-    pub mod config;
+#[path = "../src/commands"]
+mod commands {
+    pub mod gate {
+        pub mod config;
+    }
 }
 
-#[path = "../src/trace"]
-mod trace {
-    pub mod map;
+#[path = "../src/ports"]
+mod ports {
+    pub mod trace {
+        pub mod map;
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<()> {
     crate::host::python::adopt(py.import("sys")?.getattr("executable")?.extract()?);
-    py.detach(|| crate::cli::main(arguments))
+    py.detach(|| crate::commands::main(arguments))
 }
 
 #[pymodule]

@@ -19,17 +19,11 @@ pub use tensor::Element;
 #[cfg(feature = "harness")]
 mod checkpoint;
 #[cfg(feature = "harness")]
-mod cli;
+mod commands;
 #[cfg(feature = "harness")]
 mod diagnosis;
 #[cfg(feature = "harness")]
 mod extension;
-#[cfg(feature = "harness")]
-mod fixture;
-#[cfg(feature = "harness")]
-mod gate;
-#[cfg(feature = "harness")]
-mod golden;
 #[cfg(feature = "harness")]
 mod host;
 #[cfg(feature = "harness")]
@@ -37,25 +31,17 @@ mod judge;
 #[cfg(feature = "harness")]
 mod limits;
 #[cfg(feature = "harness")]
-mod oracle;
+mod plan;
 #[cfg(feature = "harness")]
-mod port;
+mod ports;
+#[cfg(feature = "harness")]
+mod references;
 #[cfg(feature = "harness")]
 mod report;
-#[cfg(feature = "harness")]
-mod request;
-#[cfg(feature = "harness")]
-mod run;
-#[cfg(feature = "harness")]
-mod serve;
-#[cfg(feature = "harness")]
-mod stage;
-#[cfg(feature = "harness")]
-mod trace;
 
 #[cfg(feature = "harness")]
 #[doc(hidden)]
-pub use cli::main;
+pub use commands::main;
 
 #[cfg(all(test, feature = "harness"))]
 #[path = "../tests/unit/mod.rs"]

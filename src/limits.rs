@@ -5,6 +5,8 @@ pub const TEXT_FILE_BYTES: u64 = 256 << 20;
 pub const SAFETENSORS_HEADER_BYTES: usize = 32 << 20;
 pub const NPY_HEADER_BYTES: usize = 64 << 10;
 pub const TENSORS_PER_FILE: usize = 250_000;
+/// Sub-folders within a folder of `.npy` files.
+pub const FOLDER_DEPTH: usize = 16;
 pub const TENSOR_RANK: usize = 16;
 /// One compressed member of an `.npz`, once unpacked. Stored members are mapped and have no limit.
 pub const UNPACKED_TENSOR_BYTES: u64 = 8 << 30;

@@ -100,7 +100,7 @@ def test_a_siglip_tower_gets_clips_activation_and_epsilon(parity):
 def test_a_transformers_5_checkpoint_is_staged_in_the_published_layout(
     family, shared_checkpoint, tmp_path, monkeypatch
 ):
-    monkeypatch.syspath_prepend(ROOT / "mlx_port")
+    monkeypatch.syspath_prepend(ROOT / "python/adapters")
     from parity_mlx.staging import INDEX, stage
 
     published, saved, staged = shared_checkpoint(family), tmp_path / "saved", tmp_path / "staged"
@@ -121,6 +121,8 @@ def test_a_transformers_5_checkpoint_is_staged_in_the_published_layout(
 
 def test_a_missing_mlx_names_the_pip_command():
     script = "import sys; sys.modules['mlx'] = None; import parity_mlx; parity_mlx.main('unread.json')"
-    result = subprocess.run([sys.executable, "-B", "-c", script], cwd=ROOT / "mlx_port", capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-B", "-c", script], cwd=ROOT / "python/adapters", capture_output=True, text=True
+    )
     assert result.returncode == 3
     assert "pip install" in result.stderr.splitlines()[-1]

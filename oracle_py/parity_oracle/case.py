@@ -12,9 +12,13 @@ from .families.base import Family
 from .passes import Pass, cache_argument
 from .precision import all_in_f64
 from .processing import Processed, Request, process
+from .stages import GRID, INPUT_IDS, POSITION_IDS, Gaps, Holds, PlannedStage, RequestPlan, Stage
 from .taps import NewCacheRows, Rows, Step, Tap, View
 
-TEXT_PLANS = ("input_ids", "position_ids")
+TEXT_PLANS = (INPUT_IDS, POSITION_IDS)
+PATCHES_TAP = Tap(Stage(Holds.PATCHES), "", dtype=torch.float32)
+IDS_TAP = Tap(INPUT_IDS, "", substitute=False, depends=(GRID,))
+POSITIONS_TAP = Tap(POSITION_IDS, "", substitute=False, depends=(GRID, INPUT_IDS))
 
 
 class Pixels(View):
@@ -54,28 +58,33 @@ class CaseScript:
     def process(self, resized: list[Tensor] | None = None) -> Processed:
         return process(self.family.processor, self.request, self.family.run_processor, resized)
 
-    def stage_names(self) -> list[str]:
-        """Those of the prompt. Each decode step repeats the layers, their caches and the logits."""
-        names = [f"image.{at}.resized" for at in range(self.media)]
+    def plan(self) -> RequestPlan:
+        """The stages of the prompt. Each decode step repeats the layers, their caches and the logits."""
+        taps = [self._resized_tap(at) for at in range(self.media)]
         if self.media:
-            names += ["patches", *self.family.plan_stages]
-        names += TEXT_PLANS
+            taps += [PATCHES_TAP, *self._plan_taps()]
+        taps += [IDS_TAP, POSITIONS_TAP, *(self.family.vision_taps({}) if self.media else ())]
         step = self._text_step({}, 0, 1)
-        taps = [*(self.family.vision_taps({}) if self.media else ()), *step.taps]
-        for layer, cached in reversed(step.cache_taps.items()):
-            after = next(at for at, tap in enumerate(taps) if tap.stage == f"text.layer.{layer}") + 1
-            taps[after:after] = cached
-        return names + [tap.stage for tap in taps]
+        for tap in step.taps:
+            taps += [tap, *(step.cache_taps[tap.stage.index] if tap.stage.holds == Holds.LAYER else ())]
+        stages = [PlannedStage(tap.stage, tap.depends, [tap.module] if tap.module else []) for tap in taps]
+        return RequestPlan(stages, Gaps(can_decode=True))
+
+    def _resized_tap(self, medium: int) -> Tap:
+        return Tap(Stage(Holds.RESIZED, medium), "", view=Pixels())
+
+    def _plan_taps(self) -> list[Tap]:
+        return [Tap(stage, "", substitute=False, depends=(GRID,)) for stage in self.family.plan_stages]
 
     def prepare(self, run: Pass) -> dict[str, Any]:
         own = self.processed.inputs
         inputs = dict(own)
         if self.media:
             inputs[pixels_name(own)] = self._patches(run)
-            for name, plan in zip(self.family.plan_stages, self.family.plan(own), strict=True):
-                run.offer(Tap(name, "", substitute=False, depends=("grid",)), plan)
-        run.offer(Tap("input_ids", "", substitute=False, depends=("grid",)), own["input_ids"][0])
-        run.offer(Tap("position_ids", "", substitute=False, depends=("grid", "input_ids")), self.family.positions(own))
+            for tap, plan in zip(self._plan_taps(), self.family.plan(own), strict=True):
+                run.offer(tap, plan)
+        run.offer(IDS_TAP, own["input_ids"][0])
+        run.offer(POSITIONS_TAP, self.family.positions(own))
         return inputs
 
     def _patches(self, run: Pass) -> Tensor:
@@ -83,13 +92,13 @@ class CaseScript:
         changed = False
         for at, count in enumerate(self.family.views_per_medium(self.request)):
             own = torch.cat([_as_views(next(calls)) for _ in range(count)])
-            kept = run.offer(Tap(f"image.{at}.resized", "", view=Pixels()), own)
+            kept = run.offer(self._resized_tap(at), own)
             changed |= not torch.equal(kept, own)
             resized += kept.chunk(count)
         # Patches are f32 whatever the port's dtype, so their truth is always f64.
         with all_in_f64() if run.is_truth else nullcontext():
             inputs = (self.process(resized) if changed or run.is_truth else self.processed).inputs
-        return run.offer(Tap("patches", "", dtype=torch.float32), inputs[pixels_name(inputs)])
+        return run.offer(PATCHES_TAP, inputs[pixels_name(inputs)])
 
     def step(self, index: int, carried: dict[str, Any]) -> Step | None:
         if index > len(self.tokens):
@@ -104,22 +113,21 @@ class CaseScript:
         )
 
     def _text_step(self, inputs: dict[str, Any], index: int, length: int) -> Step:
-        family, prefix = self.family, f"decode.{index - 1}." if index else ""
-        layers = family.text_layers
+        family, layers = self.family, self.family.text_layers
         step = Step({name: value for name, value in inputs.items() if name != "cache"}, [])
         step.inputs |= {"use_cache": True, cache_argument(family.model) or "cache": inputs.get("cache")}
         if "logits_to_keep" in inspect.signature(family.model.forward).parameters:
             step.inputs["logits_to_keep"] = 1
         if index == 0:
-            step.taps.append(Tap("embeddings", f"{layers}.0", "input", view=Rows(), depends=("input_ids",)))
+            step.taps.append(Tap(Stage(Holds.EMBEDDINGS), f"{layers}.0", "input", view=Rows(), depends=(INPUT_IDS,)))
         for at in range(family.depth(layers)):
-            stage = f"{prefix}layer.{at}" if index else f"text.layer.{at}"
+            stage = Stage(Holds.LAYER, at, index)
             step.taps.append(Tap(stage, f"{layers}.{at}", view=Rows(), depends=TEXT_PLANS))
             step.cache_taps[at] = [
-                Tap(f"{prefix}kv.{at}.{name}", "", f"{name}s", view=NewCacheRows(length), depends=TEXT_PLANS)
-                for name in ("key", "value")
+                Tap(Stage(holds, at, index), "", select, view=NewCacheRows(length), depends=TEXT_PLANS)
+                for holds, select in ((Holds.CACHED_KEY, "keys"), (Holds.CACHED_VALUE, "values"))
             ]
-        step.taps.append(Tap(f"{prefix}logits", family.head, view=LastRow(), substitute=False))
+        step.taps.append(Tap(Stage(Holds.LOGITS, step=index), family.head, view=LastRow(), substitute=False))
         return step
 
 

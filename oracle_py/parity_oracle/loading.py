@@ -1,6 +1,7 @@
 """Loads a checkpoint with eager attention, and refuses one that transformers would fill in at random."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,14 @@ from torch import Tensor
 
 from .errors import InputError
 from .instrument import Instrumented
+
+
+@dataclass
+class Source:
+    folder: str
+    # What the weights are stored in.
+    dtype: torch.dtype
+    trust_remote_code: bool
 
 
 def read_config(folder: str) -> dict[str, Any]:

@@ -3,13 +3,23 @@
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from .passes import MixedPrecision, Offer, Pass, Script
 from .precision import Precision, truth_for
+from .stages import Stage
+
+
+@dataclass
+class Passes:
+    """Which passes run besides the truth and the baseline."""
+
+    chained: bool = False
+    chained_truth: bool = False
+    unquantised: bool = False
 
 
 class _ClosedError(BaseException):
@@ -59,14 +69,12 @@ class Paused:
 class Session:
     """The truth and the baseline go on from the port's tensors; the chained passes from their own."""
 
-    def __init__(
-        self, script: Script, dtype: torch.dtype, extras: list[str], mixed: MixedPrecision | None = None
-    ) -> None:
+    def __init__(self, script: Script, dtype: torch.dtype, extras: Passes, mixed: MixedPrecision | None = None) -> None:
         self.script = script
         self.dtype = dtype
         self.mixed = mixed or MixedPrecision()
         # This step's port tensors, for a replay.
-        self.supplied: dict[str, Tensor] = {}
+        self.supplied: dict[Stage, Tensor] = {}
         self.offers: dict[str, Offer] = {}
         # The modules behind the current stage. A cache's are those of the stage before it.
         self.span: list[str] = []
@@ -81,7 +89,7 @@ class Session:
 
         optional = {"chained": own, "chained_truth": truth, "unquantised": replace(own, original_weights=True)}
         self.passes = {"truth": paused(truth, True), "baseline": paused(own, True)}
-        self.passes |= {name: paused(optional[name], False) for name in extras}
+        self.passes |= {name: paused(optional[name], False) for name in optional if getattr(extras, name)}
 
     def advance(self) -> dict[str, Offer]:
         """Every pass's next stage. Empty when the script has ended."""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .stages import Stage
+
 
 class View:
     """Shows a tensor as the model holds it."""
@@ -45,7 +47,7 @@ class NewCacheRows(View):
 
 @dataclass(frozen=True)
 class Tap:
-    stage: str
+    stage: Stage
     module: str
     # "output", "input", an index or field of the output, or "argument.NAME".
     select: str = "output"
@@ -54,7 +56,7 @@ class Tap:
     # Positions and rotary tables are judged but never taken from the port.
     substitute: bool = True
     # The plans and tables that the oracle keeps its own of, so that a wrong one is inherited here.
-    depends: tuple[str, ...] = ()
+    depends: tuple[Stage, ...] = ()
     # Set where every port computes the stage in this dtype, whatever its own.
     dtype: torch.dtype | None = None
 

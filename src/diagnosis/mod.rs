@@ -6,12 +6,11 @@ mod reproducer;
 
 use std::path::Path;
 
-pub use reproducer::shell_word;
-
 use crate::error::Result;
-use crate::judge::{Assessment, Expected, Inquiry, Judged, Noise, Outline, Pair, assess};
-use crate::report::{Breach, BreachKind, Cause, Event, Events, Evidence, Num, Status};
-use crate::stage::Rerun;
+use crate::judge::{Assessment, Judged, assess};
+use crate::plan::Rerun;
+use crate::plan::{Breach, BreachKind, Cause, Event, Events, Evidence, Holds, Num, Status};
+use crate::plan::{Expected, Inquiry, Noise, Outline, Pair};
 use crate::tensor::{DType, Tensor};
 
 /// How many hypotheses that did not hold are shown.
@@ -20,8 +19,6 @@ const SHOWN_EVIDENCE: usize = 5;
 pub struct Diagnosis<'a> {
     pub folder: &'a Path,
     pub events: &'a dyn Events,
-    /// A trace names modules, so its breach can say which to dump next.
-    pub is_trace: bool,
 }
 
 /// Judges `actual` as `stage` was judged, but against another reference.
@@ -31,7 +28,7 @@ fn judge_against(
     stage: &Expected,
     dtype: Option<DType>,
 ) -> Assessment {
-    let other = Expected::new(String::new(), truth, Noise::Baseline(baseline));
+    let other = Expected::new(stage.stage.clone(), truth, Noise::Baseline(baseline));
     assess(actual, &Expected { dtype, longest_sum: stage.longest_sum, ..other }, None)
 }
 
@@ -48,6 +45,10 @@ fn distance(assessment: &Assessment) -> f64 {
 impl Diagnosis<'_> {
     pub fn explain(&self, judged: &Judged<'_>, breach: &mut Breach) -> Result<()> {
         breach.pattern = pattern::describe(judged.assessment, &judged.expected.truth, judged.plans);
+        // Only a stage that is wrong in itself has a cause, and two dumps have nobody to ask for it.
+        if !judged.is_first || !judged.assessment.is_own || matches!(judged.expected.noise, Noise::Unknown) {
+            return Ok(());
+        }
         if let Some(source) = judged.output.source {
             breach.reproducer =
                 Some(reproducer::write_program(self.folder, &source.program()?, &judged.expected.truth)?);
@@ -73,7 +74,8 @@ impl Diagnosis<'_> {
         if let Some(source) = judged.output.source.filter(|_| judged.assessment.fits) {
             first_wrong_part(source, &*inquiry, &outline, judged.expected, breach)?;
         }
-        if self.is_trace {
+        // A trace names modules, so its breach can say which to dump next.
+        if matches!(judged.output.id.holds, Holds::Named { .. }) {
             breach.dump_next.clone_from(&outline.dump_next);
             breach.reproducer =
                 Some(reproducer::write_tensors(self.folder, inquiry.materials()?, &judged.expected.truth)?);

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::judge::Assessment;
+use crate::plan::Holds;
 use crate::tensor::Tensor;
 
 /// A map explains an error when it leaves less than this share of it.
@@ -58,7 +59,7 @@ pub fn heads(assessment: &Assessment, truth: &Tensor, heads: usize) -> Option<St
 }
 
 /// `plans` are the request's passed integer stages, which say where its windows and pictures are.
-pub fn describe(assessment: &Assessment, truth: &Tensor, plans: &HashMap<String, Tensor>) -> Vec<String> {
+pub fn describe(assessment: &Assessment, truth: &Tensor, plans: &HashMap<Holds, Tensor>) -> Vec<String> {
     if !assessment.fits || truth.len() > LARGEST || truth.len() == 0 {
         return Vec::new();
     }
@@ -80,9 +81,9 @@ pub fn describe(assessment: &Assessment, truth: &Tensor, plans: &HashMap<String,
     let mut findings = Vec::from_iter(simple_map(&actual, &reference, truth.shape(), errors.iter().sum()));
     let by_row = || errors.chunks(width).map(|row| row.iter().sum::<f64>()).enumerate();
     findings.extend(concentration("rows", rows, by_row()));
-    for (plan, kind) in [("cu_window_seqlens", "windows"), ("cu_seqlens", "pictures or frames")] {
+    for (plan, kind) in [(Holds::WindowBounds, "windows"), (Holds::FrameBounds, "pictures or frames")] {
         if let Some(bounds) = plans
-            .get(plan)
+            .get(&plan)
             .map(Tensor::to_indexes)
             .filter(|bounds| bounds.len() > 2 && bounds.last() == Some(&rows))
         {

@@ -4,19 +4,12 @@ use std::fmt::Write;
 use std::path::Path;
 
 use crate::error::Result;
-use crate::files::{self, text::file_name_for};
+use crate::files::{self, text::file_name_for, text::shell_word};
 use crate::formats::safetensors;
-use crate::stage::ProgramListing;
+use crate::plan::ProgramListing;
 use crate::tensor::Tensor;
 
 const FOLDER: &str = "reproducer";
-
-/// A word that the shell takes as it is.
-pub fn shell_word(word: &str) -> String {
-    let is_plain =
-        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=@:,+%".contains(c));
-    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
-}
 
 /// For a trace: the module's inputs and weights. Gives the folder's name within the report.
 pub fn write_tensors(report: &Path, materials: Vec<(String, Tensor)>, expected: &Tensor) -> Result<String> {

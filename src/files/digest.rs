@@ -1,5 +1,6 @@
 //! SHA-256, remembered for large files that have not changed.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -13,6 +14,18 @@ use crate::error::{Error, Result};
 
 /// Smaller files are hashed faster than their record is found.
 const WORTH_REMEMBERING: u64 = 1 << 20;
+
+/// By the name of a file or a case.
+pub type Hashes = BTreeMap<String, String>;
+
+/// The first name whose value differs, with what became of it.
+pub fn first_change(pinned: &Hashes, found: &Hashes) -> Option<(String, &'static str)> {
+    pinned.keys().chain(found.keys()).find_map(|name| match (pinned.get(name), found.get(name)) {
+        (Some(_), None) => Some((name.clone(), "is missing")),
+        (None, Some(_)) => Some((name.clone(), "is new")),
+        (before, now) => (before != now).then(|| (name.clone(), "has changed")),
+    })
+}
 
 fn hex(hasher: Sha256) -> String {
     hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()

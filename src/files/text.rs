@@ -172,3 +172,10 @@ pub fn file_name_for(name: &str) -> String {
         length => format!("{}%%{}", &escaped[..length.min(160)], &super::digest::of(name)[..16]),
     }
 }
+
+/// A word that the shell takes as it is.
+pub fn shell_word(word: &str) -> String {
+    let is_plain =
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=@:,+%".contains(c));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

@@ -1,21 +1,23 @@
 //! Any port's dump, whatever its format. Tensors are loaded one at a time, when asked for.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use super::{check_count, manifest, map_file, npy, npz, safetensors};
 use crate::error::{Result, refuse};
 use crate::files::{digest, folders, text};
-use crate::tensor::{DType, Tensor};
+use crate::limits;
+use crate::tensor::{DType, Loader, Tensor};
 
 pub struct Entry {
     pub name: String,
-    pub load: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
+    pub load: Loader,
 }
 
 impl Entry {
     pub(super) fn lazy(name: &str, load: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
-        Self { name: name.to_owned(), load: Box::new(load) }
+        Self { name: name.to_owned(), load: Arc::new(load) }
     }
 }
 
@@ -29,6 +31,29 @@ pub struct Dump {
     pub path: PathBuf,
     pub cases: Vec<DumpCase>,
     is_numpy: bool,
+    dtypes_read: Mutex<BTreeSet<DType>>,
+}
+
+/// A file in a sub-folder has its path from the dump's folder as its name.
+fn npy_files(folder: &Path, prefix: &str, depth: usize) -> Result<Vec<Entry>> {
+    if depth > limits::FOLDER_DEPTH {
+        refuse!(
+            "{} is over {} folders deep. Remove any link that leads back up.",
+            folder.display(),
+            limits::FOLDER_DEPTH
+        );
+    }
+    let mut entries = Vec::new();
+    for file in folders::entry_names(folder)? {
+        let path = folder.join(&file);
+        if path.is_dir() {
+            entries.extend(npy_files(&path, &format!("{prefix}{file}/"), depth + 1)?);
+        } else if let Some(name) = file.strip_suffix(".npy") {
+            entries.push(Entry::lazy(&format!("{prefix}{name}"), move || npy::read(&path)));
+        }
+        check_count(entries.len())?;
+    }
+    Ok(entries)
 }
 
 impl Dump {
@@ -40,11 +65,7 @@ impl Dump {
             let cases = manifest::parse(path, &text::read(&manifest_path)?);
             (cases.map_err(|error| error.about(manifest_path.display()))?, false)
         } else if path.is_dir() {
-            let entry = |file: &String| {
-                let path = path.join(file);
-                file.strip_suffix(".npy").map(|name| Entry::lazy(name, move || npy::read(&path)))
-            };
-            (unnamed(folders::entry_names(path)?.iter().filter_map(entry).collect()), true)
+            (unnamed(npy_files(path, "", 0)?), true)
         } else {
             let storage = map_file(path)?;
             let bytes = (*storage).as_ref();
@@ -63,7 +84,7 @@ impl Dump {
             };
             (unnamed(entries.map_err(|error| error.about(path.display()))?), is_numpy)
         };
-        let dump = Self { path: path.to_owned(), cases, is_numpy };
+        let dump = Self { path: path.to_owned(), cases, is_numpy, dtypes_read: Mutex::default() };
         dump.check().map_err(|error| error.about(path.display()))?;
         Ok(dump)
     }
@@ -92,8 +113,17 @@ impl Dump {
     }
 
     pub fn load(&self, entry: &Entry) -> Result<Tensor> {
-        (entry.load)()
-            .map_err(|error| error.about(format_args!("{}, tensor `{}`", self.path.display(), entry.name)))
+        let place = || format!("{}, tensor `{}`", self.path.display(), entry.name);
+        let tensor = (entry.load)().map_err(|error| error.about(place()))?;
+        if let Ok(mut dtypes) = self.dtypes_read.lock() {
+            dtypes.insert(tensor.dtype());
+        }
+        Ok(tensor)
+    }
+
+    /// Of the tensors loaded so far.
+    pub fn dtypes_read(&self) -> BTreeSet<DType> {
+        self.dtypes_read.lock().map(|dtypes| dtypes.clone()).unwrap_or_default()
     }
 
     /// Every tensor of a dump that must have one case only.
@@ -105,8 +135,8 @@ impl Dump {
     }
 
     /// numpy has no bf16, so the reader had to assume it.
-    pub fn note_for(&self, tensor: &Tensor) -> Option<String> {
-        (self.is_numpy && tensor.dtype() == DType::Bf16)
+    pub fn note(&self) -> Option<String> {
+        (self.is_numpy && self.dtypes_read().contains(&DType::Bf16))
             .then(|| format!("{}: two-byte void elements were read as bf16", self.path.display()))
     }
 }

@@ -7,6 +7,9 @@ pub mod stopwatch;
 
 use std::sync::OnceLock;
 
+/// A hash of parity's sources and of how they were compiled.
+pub const BUILD: &str = env!("PARITY_BUILD");
+
 static THREADS: OnceLock<usize> = OnceLock::new();
 
 /// Bounds IREE, torch and parity's own pool. The first call in a process wins.

@@ -1,11 +1,15 @@
 //! Which Python environment holds the oracle and IREE's compiler.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::error::{Error, Result};
+
+/// The version of each package that a result depends on.
+pub type Versions = BTreeMap<String, String>;
 
 static RUNNING: OnceLock<PathBuf> = OnceLock::new();
 static COPIED_VARIABLES: Mutex<Option<Vec<(OsString, OsString)>>> = Mutex::new(None);
@@ -26,6 +30,14 @@ impl Drop for CopiedVariables {
     fn drop(&mut self) {
         *COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
+}
+
+/// Python's own patch level, and a build's suffix such as `+cpu`, differ between equal set-ups.
+pub fn comparable(versions: &Versions) -> Versions {
+    let packages = versions.iter().filter(|(name, _)| *name != "python");
+    packages
+        .map(|(name, version)| (name.clone(), version.split('+').next().unwrap_or_default().to_owned()))
+        .collect()
 }
 
 /// When parity is loaded as an extension, its environment is that of the loading interpreter.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use serde::Serialize;
 
 #[derive(Clone, Copy)]
 pub enum Work {
@@ -16,10 +16,18 @@ pub enum Work {
     PythonStart,
 }
 
-const NAMES: [&str; 4] = ["port", "oracle", "compiling", "python_start"];
+/// A run's time so far, and each kind of work's part of it.
+#[derive(Serialize)]
+pub struct Seconds {
+    total: f64,
+    port: f64,
+    oracle: f64,
+    compiling: f64,
+    python_start: f64,
+}
 
 thread_local! {
-    static SPENT: [Cell<Duration>; NAMES.len()] = Default::default();
+    static SPENT: [Cell<Duration>; Work::PythonStart as usize + 1] = Default::default();
 }
 
 /// Counts until it is dropped.
@@ -45,10 +53,15 @@ impl Stopwatch {
         Self(Instant::now())
     }
 
-    /// The total so far, and each kind of work's part of it.
-    pub fn seconds(&self) -> Value {
-        let parts = NAMES.into_iter().zip(SPENT.with(|spent| spent.each_ref().map(Cell::get)));
-        let all = [("total", self.0.elapsed())].into_iter().chain(parts);
-        all.map(|(name, time)| (name, json!(time.as_millis() as f64 / 1e3))).collect()
+    pub fn seconds(&self) -> Seconds {
+        let rounded = |time: Duration| time.as_millis() as f64 / 1e3;
+        let spent = |work: Work| rounded(SPENT.with(|spent| spent[work as usize].get()));
+        Seconds {
+            total: rounded(self.0.elapsed()),
+            port: spent(Work::Port),
+            oracle: spent(Work::Oracle),
+            compiling: spent(Work::Compiling),
+            python_start: spent(Work::PythonStart),
+        }
     }
 }

@@ -1,15 +1,16 @@
 //! The verdict on one stage.
 
-use super::contract::{CONTRACT, Tolerance};
+use super::contract::CONTRACT;
 use super::metrics::Difference;
 use super::noise::{RowErrors, Scores};
-use super::reference::Expected;
-use crate::report::{Breach, GateMisses, Num, StageReport, Status};
+use crate::plan::Tolerance;
+use crate::plan::{Breach, GateMisses, Num, StageReport, Status};
+use crate::plan::{Expected, Noise};
 use crate::tensor::{DType, Tensor};
 
 /// A fixed tolerance on the total error.
 #[derive(Clone, Copy, Debug)]
-pub struct Gate {
+pub struct FixedLimit {
     pub tolerance: Tolerance,
     /// Otherwise its misses are only counted.
     pub enforced: bool,
@@ -17,7 +18,7 @@ pub struct Gate {
 
 pub struct Assessment {
     pub report: StageReport,
-    /// Its `case` is left for the caller to fill.
+    /// Its `case` and `stage` are left for the caller to fill.
     pub breach: Option<Breach>,
     /// The port's tensor as it was judged: in the reference's shape, with padding rows zeroed.
     pub actual: Tensor,
@@ -28,27 +29,41 @@ pub struct Assessment {
     pub is_own: bool,
 }
 
-pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<Gate>) -> Assessment {
+pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<FixedLimit>) -> Assessment {
     let (report, fits) =
         (StageReport::not_run(&expected.stage), actual.unbatched_shape() == expected.truth.unbatched_shape());
     let mut assessment =
         Assessment { report, breach: None, actual: actual.clone(), rows: None, fits, is_own: true };
     assessment.report.status = Status::Pass;
     if !fits {
-        assessment.fail(Breach::new(&expected.stage, shape_message(actual, &expected.truth)));
+        assessment.fail(Breach::new(shape_message(actual, &expected.truth)));
         return assessment;
     }
     assessment.actual =
         without_padding(&actual.reshape(expected.truth.shape()), expected.masked_rows.as_ref());
     if expected.truth.len() == 0 {
         assessment.report.skip("it has no elements");
+    } else if expected.masked_rows.as_ref().is_some_and(|rows| !rows.bytes().contains(&0)) {
+        assessment.report.skip("the attention mask marks every one of its rows as padding");
     } else if !expected.truth.dtype().is_float() {
         assessment.exactly(expected);
     } else {
         assessment.against_noise(expected);
-        assessment.in_total(expected, gate);
+        assessment.in_total(expected, gate.or_else(|| default_limit(actual, expected)));
     }
     assessment
+}
+
+/// Where nothing is known of the noise, a fixed tolerance must judge.
+fn default_limit(actual: &Tensor, expected: &Expected) -> Option<FixedLimit> {
+    matches!(expected.noise, Noise::Unknown).then(|| {
+        let dtype = expected.truth.dtype().coarser(actual.dtype());
+        FixedLimit { tolerance: CONTRACT.fixed_tolerance(dtype, &expected.truth), enforced: true }
+    })
+}
+
+fn rounded(number: f64) -> f64 {
+    format!("{number:.5e}").parse().unwrap_or(number)
 }
 
 fn without_padding(tensor: &Tensor, masked_rows: Option<&Tensor>) -> Tensor {
@@ -114,7 +129,7 @@ impl Assessment {
             max_absolute: Some(Num(max_absolute)),
             mismatches: Some(mismatches),
             elements: Some(reference.len()),
-            ..Breach::new(&self.report.name, problem)
+            ..Breach::new(problem)
         });
     }
 
@@ -163,6 +178,9 @@ impl Assessment {
         let truth = &expected.truth;
         let dtype = expected.dtype.unwrap_or(DType::F32);
         let Some(rows) = RowErrors::measure(&self.actual, expected, dtype) else { return };
+        if rows.floors.len() != rows.own.len() {
+            return self.report.skip("the golden has no noise floor for some of its rows");
+        }
         let scores = rows.scores();
         let report = &mut self.report;
         (report.own_error, report.noise_floor) = (Some(Num(scores.own_error)), Some(Num(scores.noise_floor)));
@@ -215,7 +233,7 @@ impl Assessment {
         self.fail_at(problem, truth, first, mismatches, (0..actual.len()).map(gap).fold(0.0, f64::max));
     }
 
-    fn in_total(&mut self, expected: &Expected, gate: Option<Gate>) {
+    fn in_total(&mut self, expected: &Expected, gate: Option<FixedLimit>) {
         let Some(chained) = expected.chained.as_ref().filter(|chained| chained.len() == self.actual.len())
         else {
             return;
@@ -242,7 +260,7 @@ impl Assessment {
             "has {} of {} elements outside atol = {}, rtol = {}.",
             total.misses,
             chained.len(),
-            tolerance.atol,
+            rounded(tolerance.atol),
             tolerance.rtol
         );
         if self.rows.is_some() && self.report.status == Status::Pass {

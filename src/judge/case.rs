@@ -1,260 +1,301 @@
 //! Judges one case as its stages arrive, and stops both sides at the first breach.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
-use super::assess::{Assessment, Gate, assess};
+use super::assess::{Assessment, assess};
 use super::keeper::Keeper;
-use super::reference::{Expectations, Expected};
 use super::tokens::{Logits, Tokens};
+use super::{Judged, Settings};
 use crate::error::{Error, Result};
 use crate::files::digest;
-use crate::report::{Answer, Breach, Event, Events, StageReport, Status, TokenStep};
-use crate::stage::{Flow, Halt, RequestId, StageOutput, StageSink, Subject};
-use crate::tensor::{DType, Tensor};
+use crate::plan::{
+    Answer, Breach, Event, Expectations, Expected, Flow, Halt, Holds, Plan, Port, Reference, RequestId,
+    StageId, StageOutput, StageReport, StageSink, Status,
+};
+use crate::tensor::Tensor;
 
-/// A failing stage, while both sides still stand at it.
-pub struct Judged<'a> {
-    pub output: &'a StageOutput<'a>,
-    pub expected: &'a Expected,
-    pub assessment: &'a Assessment,
-    pub expectations: &'a dyn Expectations,
-    /// The integer stages that this request has passed: its plans.
-    pub plans: &'a HashMap<String, Tensor>,
-}
+/// Beyond this many stages of a case, only those that fail are drawn.
+const DRAWN_STAGES: usize = 2000;
 
-pub type Explain<'a> = &'a dyn Fn(&Judged<'_>, &mut Breach) -> Result<()>;
-
-#[derive(Clone, Copy)]
-pub struct Settings<'a> {
-    pub keep_going: bool,
-    pub keep_tensors: bool,
-    pub gate: Option<Gate>,
-    pub end_tokens: &'a [u32],
-    /// Gives tokens as text.
-    pub spell: &'a dyn Fn(&[u32]) -> String,
-    /// Adds a diagnosis to the case's first breach.
-    pub explain: Option<Explain<'a>>,
-    pub folder: &'a Path,
-    pub events: &'a dyn Events,
-}
-
-struct RequestState {
-    /// Follows each stage's name, where a case has several requests.
-    suffix: String,
-    expectations: Option<Box<dyn Expectations>>,
-    /// The fewest tokens that it may end with, short of an end token.
-    least_tokens: usize,
-    /// An earlier request that it must match bit for bit.
-    repeats: Option<RequestId>,
-    digests: HashMap<String, String>,
-    failed: HashSet<String>,
-    plans: HashMap<String, Tensor>,
+#[derive(Default)]
+struct RequestState<'a> {
+    /// `None` once the request has ended.
+    expectations: Option<Box<dyn Expectations + 'a>>,
+    /// The integer stages that have passed.
+    plans: HashMap<Holds, Tensor>,
     logits: Option<Logits>,
     tokens: Tokens,
 }
 
+#[derive(Default)]
+pub struct Ended {
+    pub has_breach: bool,
+    pub has_decoded: bool,
+}
+
 pub struct CaseJudge<'a> {
-    case: &'a str,
+    plan: &'a Plan,
     settings: Settings<'a>,
-    requests: Vec<RequestState>,
-    keeper: Keeper,
-    has_breach: bool,
+    requests: Vec<RequestState<'a>>,
+    /// The planned stages that have not arrived, each with those that it depends on.
+    awaited: HashMap<StageId, Vec<StageId>>,
+    /// The stages that are wrong in themselves.
+    failed: HashSet<StageId>,
+    /// Of the stages of requests that are run again.
+    digests: HashMap<StageId, String>,
+    keeper: Option<Keeper>,
+    drawn: usize,
+    /// Whether no earlier case had a breach.
+    is_run_clean: bool,
+    ended: Ended,
     /// Why the remaining stages were not run.
     stopped: Option<String>,
 }
 
-impl<'a> CaseJudge<'a> {
-    pub fn new(case: &'a str, settings: Settings<'a>) -> Self {
-        Self {
-            case,
-            settings,
-            requests: Vec::new(),
-            keeper: Keeper::new(settings.folder, case),
-            has_breach: false,
-            stopped: None,
-        }
-    }
-
-    /// Requests are numbered in the order added.
-    pub fn add_request(
-        &mut self,
-        suffix: String,
-        expectations: Box<dyn Expectations>,
-        least_tokens: usize,
-        repeats: Option<RequestId>,
-    ) {
-        let (digests, failed, plans, logits, tokens) = Default::default();
-        let expectations = Some(expectations);
-        self.requests.push(RequestState {
-            suffix,
-            expectations,
-            least_tokens,
-            repeats,
-            digests,
-            failed,
-            plans,
-            logits,
-            tokens,
-        });
-    }
-
-    /// Whether the case had a breach.
-    pub fn judge(mut self, subject: &mut dyn Subject) -> Result<bool> {
-        match subject.run(&mut self) {
-            // A port that goes on from its own wrong plan may find that nothing fits any more.
-            Err(Halt::Failed(Error::Input(reason))) if self.has_breach => {
-                self.stopped = Some(format!("the port stopped: {reason}"))
-            }
-            Err(Halt::Failed(error)) => return Err(error),
-            Err(Halt::Stopped) | Ok(()) => {}
-        }
-        self.settings.events.send(Event::CaseEnded { case: self.case.to_owned(), reason: self.stopped });
-        Ok(self.has_breach)
-    }
-
-    fn publish(&mut self, request: RequestId, mut report: StageReport, breach: Option<Breach>) -> Flow {
-        let (suffix, events) = (&self.requests[request].suffix, self.settings.events);
-        report.name += suffix;
-        let stage = report.name.clone();
-        events.send(Event::Stage { case: self.case.to_owned(), report: Box::new(report) });
-        if breach.is_some() || self.settings.keep_tensors {
-            self.keeper.flush()?;
-        }
-        let Some(breach) = breach else { return Ok(()) };
-        self.has_breach = true;
-        events.send(Event::Breach(Box::new(breach.placed(self.case, &stage))));
-        self.stopped = Some(format!("the run stopped at {stage}"));
-        if self.settings.keep_going { Ok(()) } else { Err(Halt::Stopped) }
-    }
-
-    fn tokens(&mut self, output: &StageOutput<'_>) -> Flow {
-        let (state, settings) = (&mut self.requests[output.request], self.settings);
-        state.expectations = None;
-        let listed: Vec<u32> = output.tensor.to_indexes().into_iter().map(|token| token as u32).collect();
-        let (report, breach) =
-            state.tokens.verdict(&listed, settings.end_tokens, listed.len() >= state.least_tokens);
-        let mut steps = std::mem::take(&mut state.tokens.steps);
-        for step in &mut steps {
-            (step.text, step.reference_text) =
-                ((settings.spell)(&[step.token]), (settings.spell)(&[step.reference]));
-        }
-        let [own, reference] = [|step: &TokenStep| step.token, |step: &TokenStep| step.reference]
-            .map(|pick| steps.iter().map(pick).collect::<Vec<u32>>());
-        let [actual, expected] = [&own, &reference]
-            .map(|tokens| Tensor::index_vector(tokens.iter().map(|&token| token as usize).collect()));
-        let stage = format!("tokens{}", state.suffix);
-        self.keeper.hold(&stage, &actual, &expected)?;
-        let answer = Answer {
-            stage,
-            text: (settings.spell)(&own),
-            reference_text: (settings.spell)(&reference),
-            steps,
-        };
-        settings.events.send(Event::Answer { case: self.case.to_owned(), answer });
-        self.publish(output.request, report, breach)
-    }
-
-    /// The same request, run again, may not differ in a single bit.
-    fn check_repeat(&mut self, output: &StageOutput<'_>, assessment: &mut Assessment) {
-        let repeats = self.requests[output.request].repeats;
-        if repeats.is_none() && self.requests.iter().all(|other| other.repeats != Some(output.request)) {
-            return;
-        }
-        let digest = digest::of(output.tensor.bytes());
-        let earlier = repeats.and_then(|first| self.requests[first].digests.get(output.name));
-        if earlier.is_some_and(|earlier| *earlier != digest) && assessment.breach.is_none() {
-            assessment.is_own = false;
-            assessment.fail(Breach::new(
-                output.name,
-                "is not bit-identical to the first run of the same request.".into(),
-            ));
-        }
-        self.requests[output.request].digests.insert(output.name.to_owned(), digest);
-    }
-}
-
-fn out_of_step(port: &str, reference: &str) -> Error {
+fn out_of_step(port: impl std::fmt::Display, reference: &str) -> Error {
     Error::Environment(format!(
         "the port gave `{port}` where the reference has {reference}. The two disagree on this model's stages."
     ))
 }
 
-impl StageSink for CaseJudge<'_> {
-    fn stage(&mut self, output: StageOutput<'_>) -> Flow<Option<Tensor>> {
-        let (settings, request, name) = (self.settings, output.request, output.name);
-        let shown = format!("{name}{}", self.requests[request].suffix);
-        settings.events.send(Event::Activity(format!("{}: {shown}", self.case)));
-        if name == "tokens" {
-            return self.tokens(&output).map(|()| None);
-        }
-        let mut expectations =
-            self.requests[request].expectations.take().ok_or_else(|| out_of_step(name, "ended"))?;
-        let expected = expectations.next()?.ok_or_else(|| out_of_step(name, "ended"))?;
-        if expected.stage != name {
-            return Err(out_of_step(name, &format!("`{}`", expected.stage)).into());
-        }
+impl<'a> CaseJudge<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        reference: &'a dyn Reference,
+        settings: Settings<'a>,
+        is_run_clean: bool,
+    ) -> Result<Self> {
+        let open = |request| {
+            Ok(RequestState { expectations: Some(reference.open(plan, request)?), ..RequestState::default() })
+        };
+        Ok(Self {
+            plan,
+            settings,
+            requests: (0..plan.requests.len()).map(open).collect::<Result<_>>()?,
+            awaited: plan.stages().map(|stage| (stage.id.clone(), stage.depends.clone())).collect(),
+            failed: HashSet::new(),
+            digests: HashMap::new(),
+            keeper: settings.folder.map(|folder| Keeper::new(folder, &plan.name)),
+            drawn: 0,
+            is_run_clean,
+            ended: Ended::default(),
+            stopped: None,
+        })
+    }
 
-        let mut assessment = assess(&output.tensor, &expected, settings.gate);
-        self.check_repeat(&output, &mut assessment);
-        let state = &mut self.requests[request];
-        if let Some(cause) = expected.depends.iter().find(|stage| state.failed.contains(*stage)) {
+    pub fn judge(mut self, port: &mut dyn Port) -> Result<Ended> {
+        match port.run(self.plan, &mut self) {
+            // A port that goes on from its own wrong plan may find that nothing fits any more.
+            Err(Halt::Failed(Error::Input(reason))) if self.ended.has_breach => {
+                self.stopped = Some(format!("the port stopped: {reason}"))
+            }
+            Err(Halt::Failed(error)) => return Err(error),
+            Err(Halt::Stopped) | Ok(()) => {}
+        }
+        self.settings.events.send(Event::CaseEnded { case: self.plan.case, reason: self.stopped });
+        Ok(self.ended)
+    }
+
+    /// Takes a stage off the plan, and gives those that it depends on.
+    fn arrive(&mut self, stage: &StageId) -> Result<Vec<StageId>> {
+        let (plan, events) = (self.plan, self.settings.events);
+        events.send(Event::Activity(format!("{}: {}", plan.name, plan.name_of(stage))));
+        let tokens_chosen = self.requests[stage.request].tokens.steps.len();
+        if stage.step > 0 && stage.step == tokens_chosen && !self.awaited.contains_key(stage) {
+            let step: Vec<_> = plan.requests[stage.request].decode_step(stage.step).collect();
+            let stages = step.iter().map(|stage| StageReport::planned(plan, stage)).collect();
+            events.send(Event::PlanGrew { case: plan.case, stages });
+            self.awaited.extend(step.into_iter().map(|stage| (stage.id, stage.depends)));
+            self.ended.has_decoded = true;
+        }
+        self.awaited.remove(stage).ok_or_else(|| out_of_step(stage, "no such stage"))
+    }
+
+    /// The reference's side of the stage that has just arrived.
+    fn expect(&mut self, stage: &StageId) -> Result<Expected> {
+        let next = self.requests[stage.request].expectations.as_mut().map(|reference| reference.next());
+        let mut expected = next.transpose()?.flatten().ok_or_else(|| out_of_step(stage, "ended"))?;
+        expected.stage.request = stage.request;
+        if expected.stage != *stage {
+            return Err(out_of_step(stage, &format!("`{}`", expected.stage)));
+        }
+        Ok(expected)
+    }
+
+    fn hold(&mut self, output: &StageOutput<'_>, expected: &Expected) -> Result<()> {
+        let (Some(keeper), name) = (&mut self.keeper, self.plan.name_of(&output.id)) else { return Ok(()) };
+        match output.reload.clone().zip(expected.reload.clone()) {
+            Some((actual, reference)) => keeper.remember(&name, actual, reference),
+            None => keeper.hold(&name, &output.tensor, &expected.truth)?,
+        }
+        Ok(())
+    }
+
+    /// The result goes out before anything is written or diagnosed, so that neither can lose it.
+    fn publish(&mut self, report: StageReport, breach: Option<Breach>) {
+        let (name, events) = (self.plan.name_of(&report.id), self.settings.events);
+        let report = Box::new(StageReport { name: name.clone(), ..report });
+        events.send(Event::Stage { case: self.plan.case, report });
+        if let Some(breach) = breach {
+            self.ended.has_breach = true;
+            self.stopped = Some(format!("the run stopped at {name}"));
+            events.send(Event::Breach(Box::new(breach.placed(&self.plan.name, &name))));
+        }
+    }
+
+    /// Writes what is held if the stage failed, and says whether to go on.
+    fn settle(&mut self, has_failed: bool) -> Flow {
+        if has_failed || self.settings.keep_tensors {
+            self.keeper.as_mut().map(Keeper::flush).transpose()?;
+        }
+        if has_failed && !self.settings.finish_case { Err(Halt::Stopped) } else { Ok(()) }
+    }
+
+    fn tokens(&mut self, output: &StageOutput<'_>) -> Flow {
+        let (stage, vocabulary) = (&output.id, self.settings.vocabulary);
+        let state = &mut self.requests[stage.request];
+        state.expectations = None;
+        let listed: Vec<u32> = output.tensor.to_indexes().into_iter().map(|token| token as u32).collect();
+        let may_end = listed.len() >= self.plan.requests[stage.request].least_tokens;
+        let end_tokens = vocabulary.map_or(&[][..], |vocabulary| vocabulary.end_tokens());
+        let (report, breach) = state.tokens.verdict(stage, &listed, end_tokens, may_end);
+
+        let spell =
+            |tokens: &[u32]| vocabulary.map(|vocabulary| vocabulary.spell(tokens)).unwrap_or_default();
+        let mut steps = std::mem::take(&mut state.tokens.steps);
+        for step in &mut steps {
+            (step.text, step.reference_text) = (spell(&[step.token]), spell(&[step.reference]));
+        }
+        let own: Vec<u32> = steps.iter().map(|step| step.token).collect();
+        let reference: Vec<u32> = steps.iter().map(|step| step.reference).collect();
+        let name = self.plan.name_of(stage);
+        let answer =
+            Answer { stage: name.clone(), text: spell(&own), reference_text: spell(&reference), steps };
+        self.settings.events.send(Event::Answer { case: self.plan.case, answer });
+
+        let has_failed = breach.is_some();
+        self.publish(report, breach);
+        if let Some(keeper) = &mut self.keeper {
+            let ids =
+                |tokens: &[u32]| Tensor::index_vector(tokens.iter().map(|&token| token as usize).collect());
+            keeper.hold(&name, &ids(&own), &ids(&reference))?;
+        }
+        self.settle(has_failed)
+    }
+
+    /// The same request, run again, may not differ in a single bit.
+    fn check_repeat(&mut self, output: &StageOutput<'_>, assessment: &mut Assessment) {
+        let (request, requests) = (output.id.request, &self.plan.requests);
+        let digest = || digest::of(output.tensor.bytes());
+        if requests.iter().any(|other| other.repeats == Some(request)) {
+            self.digests.insert(output.id.clone(), digest());
+        }
+        let first = requests[request].repeats.map(|first| output.id.clone().of_request(first));
+        let earlier = first.and_then(|first| self.digests.get(&first));
+        if earlier.is_some_and(|earlier| *earlier != digest()) && assessment.breach.is_none() {
+            assessment.is_own = false;
+            assessment.fail(Breach::new("is not bit-identical to the first run of the same request.".into()));
+        }
+    }
+
+    fn assess(&mut self, output: &StageOutput<'_>, expected: &Expected, depends: &[StageId]) -> Assessment {
+        let mut assessment = assess(&output.tensor, expected, self.settings.fixed_limit);
+        self.check_repeat(output, &mut assessment);
+        if let Some(cause) = depends.iter().find(|stage| self.failed.contains(stage)) {
             assessment.breach = None;
             assessment.report.skip(&format!("it depends on {cause}, which failed"));
         }
         assessment.report.label = output.label.map(str::to_owned);
         // Decode steps are many, so only those that fail are drawn.
-        if assessment.breach.is_some() || !name.starts_with("decode.") && !name.starts_with("step.") {
+        if assessment.breach.is_some() || output.id.step == 0 && self.drawn < DRAWN_STAGES {
+            self.drawn += 1;
             assessment.report.detail = Some(assessment.detail(&expected.truth));
         }
-        self.keeper.hold(&shown, &output.tensor, &expected.truth)?;
-
-        let passed = assessment.report.status == Status::Pass;
-        if name.ends_with("logits") && assessment.fits {
-            state.logits = Some(Logits::new(&output.tensor, &expected, passed));
-        }
-        if passed && !expected.truth.dtype().is_float() && expected.truth.shape().len() == 1 {
-            state.plans.insert(name.to_owned(), expected.truth.clone());
-        }
-        let mut breach = assessment.breach.clone();
-        if let Some(breach) = &mut breach {
-            if assessment.is_own {
-                state.failed.insert(name.to_owned());
-            }
+        if let Some(breach) = &mut assessment.breach {
             breach.span.clone_from(&expected.span);
+            self.failed.extend(assessment.is_own.then(|| output.id.clone()));
         }
-        // The verdict goes out first, so that a diagnosis that is cut short loses nothing.
-        let is_first = breach.is_some() && !self.has_breach;
-        let flow = self.publish(request, assessment.report.clone(), breach.clone());
-        if let (true, Some(explain), Some(mut breach)) =
-            (is_first && assessment.is_own, settings.explain, breach)
-        {
-            let plans = &self.requests[request].plans;
-            explain(
-                &Judged {
-                    output: &output,
-                    expected: &expected,
-                    assessment: &assessment,
-                    expectations: &*expectations,
-                    plans,
-                },
-                &mut breach,
-            )?;
-            settings.events.send(Event::Breach(Box::new(breach.placed(self.case, &shown))));
+        assessment
+    }
+
+    /// Keeps what later stages are judged or explained by.
+    fn remember(&mut self, output: &StageOutput<'_>, expected: &Expected, assessment: &Assessment) {
+        let (state, holds) = (&mut self.requests[output.id.request], &output.id.holds);
+        let passed = assessment.report.status == Status::Pass;
+        if *holds == Holds::Logits && assessment.fits {
+            state.logits = Some(Logits::new(&output.tensor, expected, passed));
         }
+        if passed && matches!(holds, Holds::WindowBounds | Holds::FrameBounds) {
+            state.plans.insert(holds.clone(), expected.truth.clone());
+        }
+    }
+
+    fn explain(
+        &self,
+        output: &StageOutput<'_>,
+        expected: &Expected,
+        assessment: &Assessment,
+        is_first: bool,
+    ) -> Result<()> {
+        let state = &self.requests[output.id.request];
+        let (Some(explain), Some(breach), Some(expectations)) =
+            (self.settings.explain, &assessment.breach, state.expectations.as_deref())
+        else {
+            return Ok(());
+        };
+        let mut breach = breach.clone().placed(&self.plan.name, &self.plan.name_of(&output.id));
+        explain(
+            &Judged { output, expected, assessment, expectations, plans: &state.plans, is_first },
+            &mut breach,
+        )?;
+        self.settings.events.send(Event::Breach(Box::new(breach)));
+        Ok(())
+    }
+}
+
+impl StageSink for CaseJudge<'_> {
+    fn stage(&mut self, output: StageOutput<'_>) -> Flow<Option<Tensor>> {
+        let stage = &output.id;
+        let depends = self.arrive(stage)?;
+        if stage.holds == Holds::Tokens {
+            return self.tokens(&output).map(|()| None);
+        }
+        let expected = self.expect(stage)?;
+        let assessment = self.assess(&output, &expected, &depends);
+        self.remember(&output, &expected, &assessment);
+
+        let is_first = self.is_run_clean && !self.ended.has_breach;
+        self.publish(assessment.report.clone(), assessment.breach.clone());
+        self.hold(&output, &expected)?;
+        let flow = self.settle(assessment.breach.is_some());
+        self.explain(&output, &expected, &assessment, is_first)?;
         flow?;
-        // The reference keeps its own plans, so it can go on past one of the wrong length.
-        let is_plan = expected.span.is_empty()
-            && expected.truth.dtype() != DType::U8
-            && !expected.truth.dtype().is_float();
-        if !assessment.fits && !is_plan {
-            self.stopped = Some(format!("it depends on the shape of {shown}, which is wrong"));
+
+        if !assessment.fits {
+            if stage.holds.stands_alone() {
+                return Ok(None);
+            }
+            self.stopped =
+                Some(format!("it depends on the shape of {}, which is wrong", self.plan.name_of(stage)));
             return Err(Halt::Stopped);
         }
+        let reference = self.requests[stage.request].expectations.as_mut();
         let replacement =
-            assessment.fits.then(|| expectations.supply(&assessment.actual)).transpose()?.flatten();
-        self.requests[request].expectations = Some(expectations);
+            reference.map(|reference| reference.supply(&assessment.actual)).transpose()?.flatten();
         Ok(replacement.map(|tensor| tensor.reshape(output.tensor.shape())))
+    }
+
+    fn missing(&mut self, stage: StageId) -> Flow {
+        self.arrive(&stage)?;
+        self.expect(&stage)?;
+        let message = "is in the reference, and missing from the candidate.".to_owned();
+        let report = StageReport {
+            status: Status::Fail,
+            reason: Some(message.clone()),
+            ..StageReport::not_run(&stage)
+        };
+        self.publish(report, Some(Breach::new(message)));
+        self.settle(true)
     }
 
     fn token(&mut self, request: RequestId, token: u32) -> Flow<u32> {

@@ -3,11 +3,10 @@
 //!
 //! Changing anything here changes [`VERSION`]; a test holds each version to its limits.
 
-use serde::{Deserialize, Serialize};
+use crate::plan::Tolerance;
+use crate::tensor::{DType, Tensor};
 
-use crate::tensor::DType;
-
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The multiples of the noise floor that an honest port stays within.
 #[derive(Clone, Copy, Debug)]
@@ -19,13 +18,6 @@ pub struct Limits {
     pub bias: f64,
     /// A relative floor above this would hide real faults, so the stage cannot be judged.
     pub highest_floor: f64,
-}
-
-/// `|actual - reference| <= atol + rtol * |reference|`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tolerance {
-    pub atol: f64,
-    pub rtol: f64,
 }
 
 #[derive(Debug)]
@@ -58,31 +50,11 @@ pub const CONTRACT: Contract = Contract {
     fixed: [1e-9, 1e-4, 4e-3, 2e-2],
 };
 
-impl Tolerance {
-    pub const EXACT: Self = Self { atol: 0.0, rtol: 0.0 };
-}
-
 impl Limits {
     /// A mean over few rows scatters as one row does, so its limit tends to the worst row's.
     pub fn over_rows(self, limit: f64, rows: f64) -> f64 {
         limit + (self.worst_row - limit) / rows.max(1.0).sqrt()
     }
-}
-
-/// Half the gap between 1 and the next number.
-pub fn unit_roundoff(dtype: DType) -> f64 {
-    match dtype {
-        DType::Bf16 => 2_f64.powi(-8),
-        DType::F16 => 2_f64.powi(-11),
-        DType::F32 => 2_f64.powi(-24),
-        DType::F64 => 2_f64.powi(-53),
-        _ => 0.0,
-    }
-}
-
-/// Whichever rounds more.
-pub fn coarser(a: DType, b: DType) -> DType {
-    if unit_roundoff(a) >= unit_roundoff(b) { a } else { b }
 }
 
 impl Contract {
@@ -92,22 +64,44 @@ impl Contract {
 
     /// The squared relative error to allow an f32 sum of `terms` terms.
     pub fn plain_loop(&self, terms: usize) -> f64 {
-        (self.summation * unit_roundoff(DType::F32)).powi(2) * terms as f64
+        (self.summation * DType::F32.unit_roundoff()).powi(2) * terms as f64
     }
 
     /// The least squared error to allow a row of `width` elements whose squared norm is `energy`.
     pub fn least_noise(&self, dtype: DType, width: usize, energy: f64) -> f64 {
-        let relative = (self.rounding * unit_roundoff(dtype)).powi(2) + self.plain_loop(width);
+        let relative = (self.rounding * dtype.unit_roundoff()).powi(2) + self.plain_loop(width);
         // Below its smallest normal number, a dtype's gaps stop shrinking.
         let smallest_normal =
             if dtype == DType::F16 { 2_f64.powi(-14) } else { f64::from(f32::MIN_POSITIVE) };
         relative * (energy + width as f64 * smallest_normal.powi(2))
     }
 
-    pub fn fixed_tolerance(&self, dtype: DType) -> Tolerance {
+    /// The default `rtol` where there is no floor.
+    pub fn fixed_share(&self, dtype: DType) -> f64 {
         let at = [DType::F64, DType::F32, DType::F16, DType::Bf16].iter().position(|&float| float == dtype);
-        at.map_or(Tolerance::EXACT, |at| Tolerance { atol: self.fixed[at], rtol: self.fixed[at] })
+        at.map_or(0.0, |at| self.fixed[at])
     }
+
+    /// `atol` is the same share of the reference's typical element, so that small values are not all equal.
+    pub fn fixed_tolerance(&self, dtype: DType, reference: &Tensor) -> Tolerance {
+        let share = self.fixed_share(dtype);
+        Tolerance { atol: share * typical_magnitude(reference), rtol: share }
+    }
+}
+
+/// The median size of the elements that are not zero. Neither outliers nor a mask's fill raise it.
+fn typical_magnitude(tensor: &Tensor) -> f64 {
+    const SAMPLED: usize = 1 << 10;
+    // A step that shares no factor with the usual widths visits every channel.
+    let step = (tensor.len() / SAMPLED) | 1;
+    let sample = (0..tensor.len()).step_by(step).map(|at| tensor.at(at).abs());
+    let mut sizes: Vec<f64> = sample.filter(|size| size.is_finite() && *size > 0.0).collect();
+    sizes.sort_unstable_by(f64::total_cmp);
+    let Some(&largest) = sizes.last() else { return 0.0 };
+    // For bell-shaped values the second term is the larger. It counts where most elements are masked.
+    let typical = sizes[(sizes.len() - 1) / 2].min(100.0 * sizes[sizes.len() / 100]);
+    let is_fill = typical == largest;
+    if is_fill { typical.min(1.0) } else { typical }
 }
 
 #[cfg(test)]
@@ -115,7 +109,7 @@ mod tests {
     use super::*;
 
     /// A released line is never edited: new limits get a new version and a new line.
-    const RELEASED: [(u32, &str); 1] = [(1, "f1df8893fa20d011")];
+    const RELEASED: [(u32, &str); 2] = [(1, "f1df8893fa20d011"), (2, "f1df8893fa20d011")];
 
     #[test]
     fn changing_a_limit_changes_the_version() {

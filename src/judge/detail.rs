@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use super::assess::Assessment;
-use crate::report::{Detail, ElementPair, Heatmap, IntegerDiff, Num, Pictures, Status};
+use crate::plan::{Detail, ElementPair, Heatmap, IntegerDiff, Num, Pictures, Status};
 use crate::tensor::{DType, Tensor};
 
 const HEATMAP_ROWS: usize = 24;
@@ -135,10 +135,7 @@ impl Assessment {
             reference: Num(truth.at(at)),
         };
         detail.worst = worst.into_iter().map(element).collect();
-        let on_picture = self
-            .rows
-            .as_ref()
-            .filter(|_| self.report.name.starts_with("vision.") || self.report.name.starts_with("patches"));
+        let on_picture = self.rows.as_ref().filter(|_| self.report.id.holds.lies_on_picture());
         detail.row_levels = on_picture
             .map(|rows| STANDARD.encode((0..count).map(|row| level(rows.ratio(row))).collect::<Vec<_>>()));
     }

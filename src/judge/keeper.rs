@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::error::{Error, Result};
 use crate::files::{folders, text::file_name_for};
 use crate::formats::safetensors;
-use crate::tensor::Tensor;
+use crate::tensor::{Loader, Tensor};
 
 /// Beyond this, a full-size model's stages wait on disk and not in memory.
 const HELD_BYTES: usize = 256 << 20;
@@ -17,6 +17,8 @@ pub struct Keeper {
     folder: PathBuf,
     held: Vec<(String, [(&'static str, Tensor); 2])>,
     held_bytes: usize,
+    /// Read again when they are wanted, so that memory stays flat however large two dumps are.
+    reloadable: Vec<(String, [Loader; 2])>,
     spilled: Vec<String>,
     spill_folder: Option<TempDir>,
 }
@@ -24,7 +26,14 @@ pub struct Keeper {
 impl Keeper {
     pub fn new(report_folder: &Path, case: &str) -> Self {
         let folder = report_folder.join("tensors").join(file_name_for(case));
-        Self { folder, held: Vec::new(), held_bytes: 0, spilled: Vec::new(), spill_folder: None }
+        Self {
+            folder,
+            held: Vec::new(),
+            held_bytes: 0,
+            reloadable: Vec::new(),
+            spilled: Vec::new(),
+            spill_folder: None,
+        }
     }
 
     fn entry(stage: &str, actual: &Tensor, reference: &Tensor) -> (String, [(&'static str, Tensor); 2]) {
@@ -34,9 +43,8 @@ impl Keeper {
         )
     }
 
-    pub fn write_now(&self, stage: &str, actual: &Tensor, reference: &Tensor) -> Result<()> {
-        let (file, tensors) = Self::entry(stage, actual, reference);
-        safetensors::write(&self.folder.join(file), &tensors)
+    pub fn remember(&mut self, stage: &str, actual: Loader, reference: Loader) {
+        self.reloadable.push((stage.to_owned(), [actual, reference]));
     }
 
     pub fn hold(&mut self, stage: &str, actual: &Tensor, reference: &Tensor) -> Result<()> {
@@ -63,6 +71,10 @@ impl Keeper {
         self.held
             .drain(..)
             .try_for_each(|(file, tensors)| safetensors::write(&self.folder.join(file), &tensors))?;
+        for (stage, [actual, reference]) in self.reloadable.drain(..) {
+            let (file, tensors) = Self::entry(&stage, &actual()?, &reference()?);
+            safetensors::write(&self.folder.join(file), &tensors)?;
+        }
         let Some(spill_folder) = &self.spill_folder else { return Ok(()) };
         self.spilled.drain(..).try_for_each(|file| {
             let (from, to) = (spill_folder.path().join(&file), self.folder.join(&file));

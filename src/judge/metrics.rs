@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::contract::Tolerance;
+use crate::plan::Tolerance;
 use crate::tensor::{DType, Tensor};
 
 const LANES: usize = 8;

@@ -1,19 +1,97 @@
-//! The judge knows tensors and the numeric contract, and no family.
-//! It reads a system under test through [`crate::stage`], and a reference through [`Reference`].
+//! The judge knows tensors and the numeric contract, and no family. It reads a system under test
+//! through [`Port`], and what that should have computed through [`Reference`].
 
 mod assess;
 mod case;
 pub mod contract;
+mod coverage;
 mod detail;
 mod keeper;
 pub mod metrics;
 mod noise;
-mod reference;
 pub mod tokens;
+mod verdict;
 
-pub use assess::{Assessment, Gate, assess};
-pub use case::{CaseJudge, Judged, Settings};
-pub use keeper::Keeper;
+use std::collections::HashMap;
+use std::path::Path;
+
+pub use assess::{Assessment, FixedLimit, assess};
+use case::CaseJudge;
 pub use noise::RowErrors;
-pub use reference::{Expectations, Expected, Inquiry, Noise, Outline, Pair, Reference};
 pub use tokens::argmax;
+pub use verdict::{Shortfall, Waiver, outcome, shortfall};
+
+use crate::error::Result;
+use crate::plan::{
+    Breach, CaseReport, Event, Events, Expectations, Expected, Holds, Port, Reference, StageOutput,
+    Vocabulary,
+};
+use crate::tensor::Tensor;
+
+/// A failing stage, while both sides still stand at it.
+pub struct Judged<'a> {
+    pub output: &'a StageOutput<'a>,
+    pub expected: &'a Expected,
+    pub assessment: &'a Assessment,
+    pub expectations: &'a dyn Expectations,
+    /// The integer stages that this request has passed: its plans.
+    pub plans: &'a HashMap<Holds, Tensor>,
+    /// Whether it is the run's first breach.
+    pub is_first: bool,
+}
+
+pub type Explain<'a> = &'a dyn Fn(&Judged<'_>, &mut Breach) -> Result<()>;
+
+#[derive(Clone, Copy)]
+pub struct Settings<'a> {
+    /// After a breach, finish its case.
+    pub finish_case: bool,
+    /// After a case with a breach, judge the later ones.
+    pub finish_run: bool,
+    pub keep_tensors: bool,
+    pub fixed_limit: Option<FixedLimit>,
+    /// For ports that generate.
+    pub vocabulary: Option<&'a dyn Vocabulary>,
+    /// Adds a diagnosis to a breach.
+    pub explain: Option<Explain<'a>>,
+    /// The report's folder, where tensors are kept.
+    pub folder: Option<&'a Path>,
+    pub events: &'a dyn Events,
+}
+
+impl<'a> Settings<'a> {
+    /// Stops at the first breach, keeps nothing and explains nothing.
+    pub fn plain(events: &'a dyn Events) -> Self {
+        Self {
+            finish_case: false,
+            finish_run: false,
+            keep_tensors: false,
+            fixed_limit: None,
+            vocabulary: None,
+            explain: None,
+            folder: None,
+            events,
+        }
+    }
+}
+
+/// The one judging loop: plans every case, and then judges each stage as the port hands it over.
+/// What it finds goes to `settings.events`; [`outcome`] makes a verdict of that.
+pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<'_>) -> Result<()> {
+    let (plans, events) = (reference.plans()?, settings.events);
+    plans.iter().for_each(|plan| events.send(Event::Planned(CaseReport::planned(plan))));
+    events.send(Event::Coverage(coverage::of(&plans, false)));
+
+    let (mut has_breach, mut has_decoded) = (false, false);
+    for plan in &plans {
+        let ended = CaseJudge::new(plan, reference, settings, !has_breach)?.judge(port)?;
+        has_breach |= ended.has_breach;
+        if ended.has_decoded && !std::mem::replace(&mut has_decoded, true) {
+            events.send(Event::Coverage(coverage::of(&plans, true)));
+        }
+        if has_breach && !settings.finish_run {
+            break;
+        }
+    }
+    Ok(())
+}

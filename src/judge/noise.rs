@@ -2,8 +2,8 @@
 
 use super::contract::{CONTRACT, Limits};
 use super::metrics::{RowSums, row_sums};
-use super::reference::{Expected, Noise};
-use crate::report::{Num, Statistic};
+use crate::plan::{Expected, Noise};
+use crate::plan::{Num, Statistic};
 use crate::tensor::{DType, Tensor};
 
 pub struct RowErrors {

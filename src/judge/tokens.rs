@@ -1,9 +1,10 @@
 //! The rule for tokens: the argmax of the port's own logits, and the truth's unless it is a near-tie.
 
-use super::contract::{CONTRACT, Tolerance};
+use super::contract::CONTRACT;
 use super::metrics::Difference;
-use super::reference::{Expected, Noise};
-use crate::report::{Breach, Num, StageReport, Status, TokenStep};
+use crate::plan::Tolerance;
+use crate::plan::{Breach, Num, StageId, StageReport, Status, TokenStep};
+use crate::plan::{Expected, Noise};
 use crate::tensor::{DType, Tensor};
 
 /// The lowest id wins a tie.
@@ -99,11 +100,12 @@ impl Tokens {
     /// `listed` is what the port says that it produced. `may_end` allows it to stop without an end token.
     pub fn verdict(
         &self,
+        stage: &StageId,
         listed: &[u32],
         end_tokens: &[u32],
         may_end: bool,
     ) -> (StageReport, Option<Breach>) {
-        let mut report = StageReport::not_run("tokens");
+        let mut report = StageReport::not_run(stage);
         let last = listed.len().saturating_sub(1);
         let ended = listed.iter().position(|token| end_tokens.contains(token));
         let problem = self.problem.clone().or_else(|| match ended {
@@ -141,7 +143,7 @@ impl Tokens {
             reference: step.map(|step| Num(step.reference.into())),
             mismatches: Some(self.steps.iter().filter(|step| step.token != step.reference).count().max(1)),
             elements: Some(listed.len()),
-            ..Breach::new("tokens", problem)
+            ..Breach::new(problem)
         };
         (report.status, report.reason) = (Status::Fail, Some(breach.message.clone()));
         (report, Some(breach))

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::escape::markup;
-use super::{Report, Status, Verdict, terminal};
+use super::terminal;
+use crate::plan::{Report, Status, Verdict};
 
 const STYLE: &str = include_str!("page/style.css");
 const SCRIPTS: [&str; 4] = [
@@ -63,10 +64,8 @@ fn thin(report: &mut Report, step: u32) {
                 stage.detail = None;
             }
         }
-        let is_later_step = |name: &str| name.starts_with("decode.") || name.starts_with("step.");
-        case.stages.retain(|stage| {
-            stage.status == Status::Fail || !is_later_step(&stage.name) || stage.name.contains("logits")
-        });
+        case.stages
+            .retain(|stage| stage.status == Status::Fail || stage.id.step == 0 || stage.id.holds.is_logits());
         if step >= 4 {
             let first_failure =
                 case.stages.iter().position(|stage| stage.status == Status::Fail).unwrap_or(0);

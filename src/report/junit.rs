@@ -1,7 +1,8 @@
 //! JUnit XML: a suite for each case, and a test for each stage.
 
 use super::escape::markup;
-use super::{CaseReport, Report, Status, Verdict, terminal};
+use super::terminal;
+use crate::plan::{CaseReport, Report, StageReport, Status, Verdict};
 
 pub enum Outcome {
     Passed,
@@ -20,7 +21,7 @@ pub struct Suite {
 }
 
 fn case_suite(prefix: &str, report: &Report, case: &CaseReport) -> Suite {
-    let test = |stage: &super::StageReport| {
+    let test = |stage: &StageReport| {
         let reason = stage.reason.clone().unwrap_or_default();
         let outcome = match (
             stage.status,

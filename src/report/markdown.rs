@@ -1,7 +1,8 @@
 //! `summary.md`: short enough for a pull request's comment.
 
 use super::escape::{markdown, markdown_block};
-use super::{Report, Status, terminal};
+use super::terminal;
+use crate::plan::{Report, Status};
 
 /// The breach and all that is known of it, or else the headline.
 pub fn findings(report: &Report) -> String {

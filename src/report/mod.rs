@@ -1,18 +1,17 @@
-//! A run's events, and everything that is written from them: terminal, JSON, HTML, JUnit, Markdown.
+//! Everything that is written from a run's events: terminal, JSON, HTML, JUnit, Markdown.
 
+mod draft;
 pub mod escape;
-mod events;
+mod headline;
 pub mod html;
 pub mod junit;
 pub mod markdown;
-mod model;
 mod progress;
 mod reporter;
+mod stored;
 pub mod terminal;
 
-#[cfg(test)]
-pub use events::Draft;
-pub use events::{Event, Events};
-pub use model::*;
-pub use progress::{Progress, say, tell};
+pub use draft::Draft;
+pub use progress::{Progress, say, say_line, tell};
 pub use reporter::{Reporter, abandon_open_reports, claim_folder, new_folder};
+pub use stored::FILE;

@@ -25,6 +25,11 @@ pub fn say(text: impl AsRef<str>) -> bool {
     written.is_ok()
 }
 
+/// Writes one line of a result, which may hold the user's own text.
+pub fn say_line(line: String) {
+    say(escape::terminal(&line) + "\n");
+}
+
 /// Writes a line for the person watching.
 pub fn tell(line: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr(), "{}", escape::terminal_lines(line.as_ref()));

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::events::Draft;
-use super::{
-    Event, Events, FILE, Progress, Report, SCHEMA, Status, escape, html, junit, markdown, say, tell, terminal,
-};
+use super::stored::SCHEMA;
+use super::{Draft, FILE, Progress, escape, html, junit, markdown, say, tell, terminal};
 use crate::error::{Error, Result, refuse};
 use crate::files::{self, folders, text::file_name_for};
+use crate::plan::provenance::Provenance;
+use crate::plan::{Event, Events, Report, Status, Verdict};
 
 const PAGES: [&str; 3] = ["report.html", "junit.xml", "summary.md"];
 
@@ -75,7 +75,8 @@ pub fn abandon_open_reports() {
     for open in lock(&OPEN).iter().filter_map(Weak::upgrade) {
         let mut open = lock(&open);
         if !std::mem::replace(&mut open.is_closed, true) {
-            open.draft.conclude(Some("the run was interrupted.".into()), true);
+            open.draft.close(Some("the run was interrupted.".into()));
+            open.draft.report.interrupted = true;
             if open.write().is_ok() {
                 tell(format!("\ninterrupted: an incomplete report is in {}", open.folder.display()));
             }
@@ -84,18 +85,21 @@ pub fn abandon_open_reports() {
 }
 
 impl Reporter {
-    pub fn start(folder: PathBuf, header: Report, is_quiet: bool) -> Result<Self> {
+    pub fn start(
+        folder: PathBuf,
+        header: Report,
+        provenance: impl IntoIterator<Item = Provenance>,
+        is_quiet: bool,
+    ) -> Result<Self> {
         let report = Report {
             schema: SCHEMA,
             error: Some("the run has not ended, or it was killed.".into()),
             ..header
         };
         let title = format!("{}\n", escape::terminal(&report.title));
-        let open = Arc::new(Mutex::new(Open {
-            draft: Draft::new(report),
-            folder: folder.clone(),
-            is_closed: false,
-        }));
+        let mut draft = Draft::new(report);
+        provenance.into_iter().for_each(|fact| draft.apply(Event::Provenance(fact)));
+        let open = Arc::new(Mutex::new(Open { draft, folder: folder.clone(), is_closed: false }));
         claim_folder(&folder, || lock(&open).write())?;
         lock(&OPEN).push(Arc::downgrade(&open));
         if !is_quiet {
@@ -105,7 +109,7 @@ impl Reporter {
     }
 
     /// Writes the final report. A run that was refused before it judged anything leaves no folder.
-    pub fn finish(self, outcome: Result<()>) -> Result<Report> {
+    pub fn finish(self, outcome: Result<()>, verdict: impl FnOnce(&Report) -> Verdict) -> Result<Report> {
         drop(self.progress);
         let mut open = lock(&self.open);
         if std::mem::replace(&mut open.is_closed, true) {
@@ -118,7 +122,8 @@ impl Reporter {
             let _ = fs::remove_dir(&self.folder);
             return outcome.map(|()| Report::default());
         }
-        open.draft.conclude(outcome.as_ref().err().map(Error::to_string), false);
+        open.draft.close(outcome.as_ref().err().map(Error::to_string));
+        open.draft.report.verdict = verdict(&open.draft.report);
         let written = open.write();
         let report = std::mem::take(&mut open.draft.report);
         drop(open);
@@ -134,7 +139,11 @@ impl Events for Reporter {
     fn send(&self, event: Event) {
         let ended = match &event {
             Event::Activity(activity) => return self.progress.show(activity),
-            Event::CaseEnded { case, .. } if !self.is_quiet => Some(case.clone()),
+            Event::CaseEnded { case, .. } if !self.is_quiet => Some(*case),
+            Event::Warning(warning) => {
+                self.progress.aside(|| tell(format!("warning: {warning}")));
+                None
+            }
             _ => None,
         };
         let mut open = lock(&self.open);
@@ -142,13 +151,7 @@ impl Events for Reporter {
             return;
         }
         open.draft.apply(event);
-        let table = open
-            .draft
-            .report
-            .cases
-            .iter()
-            .find(|case| Some(&case.name) == ended.as_ref())
-            .map(terminal::case);
+        let table = ended.map(|case| terminal::case(&open.draft.report.cases[case]));
         // A full pipe must not keep a signal from closing the report.
         drop(open);
         if let Some(table) = table {

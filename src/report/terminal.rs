@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::path::Path;
 
 use super::escape::terminal as plain;
-use super::{Breach, BreachKind, CaseReport, Num, Report, StageReport, Status};
 use crate::files::text::file_name_for;
+use crate::plan::{Breach, BreachKind, CaseReport, ElementPair, Holds, Num, Report, StageReport, Status};
 
 pub fn scientific(number: Option<Num>) -> String {
     match number {
@@ -26,11 +26,14 @@ fn value(Num(number): Num) -> String {
 
 /// Stages that differ only in a number share a line, and so do all decode steps.
 fn fold_name(stage: &StageReport) -> String {
-    let name = stage.name.split('@').next().unwrap_or_default();
-    let mut parts = name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
-    match parts.next() {
-        Some(first @ ("decode" | "kv" | "step")) => format!("{first}.*"),
-        first => first.into_iter().chain(parts).collect::<Vec<_>>().join("."),
+    match &stage.id.holds {
+        Holds::Named { .. } if stage.id.step > 0 => "step.*".into(),
+        _ if stage.id.step > 0 => "decode.*".into(),
+        holds if holds.is_cache() => "kv.*".into(),
+        _ => {
+            let starred = |part| if str::parse::<u32>(part).is_ok() { "*" } else { part };
+            stage.id.to_string().split('.').map(starred).collect::<Vec<_>>().join(".")
+        }
     }
 }
 
@@ -100,7 +103,7 @@ pub fn case(case: &CaseReport) -> String {
     text
 }
 
-fn some(names: &[String], limit: usize) -> String {
+pub(super) fn some(names: &[String], limit: usize) -> String {
     let more = if names.len() > limit { format!(" and {} more", names.len() - limit) } else { String::new() };
     format!("{}{more}", names[..names.len().min(limit)].join(", "))
 }
@@ -151,8 +154,11 @@ pub fn labelled(facts: &[(&str, String)]) -> String {
 
 /// Notes and coverage: what a verdict does not say by itself.
 pub fn remarks(report: &Report) -> Vec<String> {
+    let coverage = &report.coverage;
     let uncovered =
-        (!report.uncovered.is_empty()).then(|| format!("not covered: {}", some(&report.uncovered, 6)));
+        (!coverage.uncovered.is_empty()).then(|| format!("not covered: {}", some(&coverage.uncovered, 6)));
+    let unexercised = (!coverage.unexercised.is_empty())
+        .then(|| format!("the input is too small to exercise: {}", coverage.unexercised.join("; ")));
     let loss = report.stages().filter_map(|stage| Some((&stage.name, stage.quantisation_loss?))).last();
     let loss = loss.map(|(stage, loss)| {
         format!("quantising the weights moves {stage} by {}; this does not gate", scientific(Some(loss)))
@@ -166,7 +172,7 @@ pub fn remarks(report: &Report) -> Vec<String> {
     let misses = misses.map(|(misses, stage)| {
         format!("under --atol and --rtol, the reference misses its own truth in {misses} elements of {stage}")
     });
-    report.notes.iter().cloned().chain(uncovered).chain(loss).chain(misses).collect()
+    report.notes.iter().cloned().chain(uncovered).chain(unexercised).chain(loss).chain(misses).collect()
 }
 
 pub fn conclusion(report: &Report, folder: &Path) -> String {
@@ -222,7 +228,7 @@ pub fn stage(report: &Report, case: &CaseReport, stage: &StageReport) -> String 
     }));
     if let Some(detail) = &stage.detail {
         lines.push(("tensor", format!("{} {:?}", detail.dtype, detail.shape)));
-        let pair = |pair: &super::ElementPair| {
+        let pair = |pair: &ElementPair| {
             format!(
                 "{:?}: actual {}, reference {}",
                 pair.coordinates,

@@ -52,6 +52,22 @@ impl DType {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
+    /// Half the gap between 1 and the next number.
+    pub fn unit_roundoff(self) -> f64 {
+        match self {
+            Self::Bf16 => 2_f64.powi(-8),
+            Self::F16 => 2_f64.powi(-11),
+            Self::F32 => 2_f64.powi(-24),
+            Self::F64 => 2_f64.powi(-53),
+            _ => 0.0,
+        }
+    }
+
+    /// Whichever rounds more.
+    pub fn coarser(self, other: Self) -> Self {
+        if self.unit_roundoff() >= other.unit_roundoff() { self } else { other }
+    }
+
     pub fn name(self) -> &'static str {
         NAMES[self as usize].1
     }

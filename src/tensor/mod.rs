@@ -15,6 +15,9 @@ use crate::error::{Result, refuse};
 /// Whatever owns a tensor's bytes: a vector or a mapped file.
 pub type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
+/// Reads a tensor when it is wanted, as often as it is wanted.
+pub type Loader = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
+
 struct Elements<T>(Vec<T>);
 
 impl<T: Element> AsRef<[u8]> for Elements<T> {

@@ -9,13 +9,13 @@ use serde::de::DeserializeOwned;
 use super::{noise, seeded, shallow};
 use crate::files::digest;
 use crate::limits::PATCHES_PER_REQUEST;
-use crate::oracle::Interpreter;
-use crate::port::families::qwen::SmartResize;
-use crate::port::families::youtu::PatchCap;
-use crate::port::media::{Filter, Size, Sizing, Ties, resize};
-use crate::port::vision::Geometry;
-use crate::port::vision::plan::{Grid, Plan, inverse};
-use crate::port::{SpecOptions, Vision};
+use crate::ports::iree::families::qwen::SmartResize;
+use crate::ports::iree::families::youtu::PatchCap;
+use crate::ports::iree::media::{Filter, Size, Sizing, Ties, resize};
+use crate::ports::iree::vision::Geometry;
+use crate::ports::iree::vision::plan::{Grid, Plan, inverse};
+use crate::ports::iree::{SpecOptions, Vision};
+use crate::references::oracle::Interpreter;
 use crate::tensor::{DType, Tensor};
 
 /// Runs Python that sets `answer`, with `data` as its bytes.

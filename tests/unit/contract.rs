@@ -4,8 +4,8 @@ use half::bf16;
 
 use super::noise;
 use crate::judge::tokens::{Logits, Tokens};
-use crate::judge::{Assessment, Expected, Noise, assess};
-use crate::report::Status;
+use crate::judge::{Assessment, assess};
+use crate::plan::{Expected, Noise, StageId, Status};
 use crate::tensor::{DType, Tensor};
 
 const ROWS: usize = 256;
@@ -31,7 +31,7 @@ fn perturbed(truth: &[f64], size: f64, seed: u64) -> Vec<f64> {
 fn expect(truth: &Tensor, baseline: &Tensor, dtype: DType) -> Expected {
     Expected {
         dtype: Some(dtype),
-        ..Expected::new("stage".into(), truth.clone(), Noise::Baseline(baseline.clone()))
+        ..Expected::new(StageId::default(), truth.clone(), Noise::Baseline(baseline.clone()))
     }
 }
 
@@ -170,7 +170,7 @@ fn a_token_may_differ_only_as_a_near_tie_and_only_as_the_ports_own_argmax() {
         let mut tokens = Tokens::default();
         tokens.add(Logits::new(&logits(own), &expected, true), token);
         tokens.followed.push(token);
-        (tokens.verdict(&[token], &[], true).0.status, tokens.steps[0].near_tie)
+        (tokens.verdict(&StageId::default(), &[token], &[], true).0.status, tokens.steps[0].near_tie)
     };
     assert_eq!(verdict([1.0, 0.9, 0.5], 0), (Status::Pass, false));
     assert_eq!(verdict([0.9, 1.0, 0.5], 1), (Status::Pass, true));

@@ -6,21 +6,21 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 
 use super::{seeded, shallow};
-use crate::fixture::cases::{self, LIFECYCLE};
-use crate::port::decoder::CacheShape;
-use crate::port::engine::Engine;
-use crate::port::runtime::{DeviceKind, Target};
-use crate::port::schedule::{Action, Schedule};
-use crate::port::{Model, Prepared};
-use crate::stage::{Flow, Halt, RequestId, StageOutput, StageSink, Subject};
+use crate::plan::{Action, Flow, Halt, Holds, RequestId, StageId, StageOutput, StageSink};
+use crate::ports::iree::decoder::CacheShape;
+use crate::ports::iree::engine::Engine;
+use crate::ports::iree::fixture::cases::{self, LIFECYCLE};
+use crate::ports::iree::runtime::{DeviceKind, Target};
+use crate::ports::iree::schedule::Schedule;
+use crate::ports::iree::{Model, Prepared};
 use crate::tensor::{DType, Tensor};
 
 #[derive(Default)]
-struct Stages(HashMap<(RequestId, String), Tensor>);
+struct Stages(HashMap<StageId, Tensor>);
 
 impl StageSink for Stages {
     fn stage(&mut self, output: StageOutput<'_>) -> Flow<Option<Tensor>> {
-        self.0.insert((output.request, output.name.to_owned()), output.tensor);
+        self.0.insert(output.id, output.tensor);
         Ok(None)
     }
 }
@@ -59,7 +59,7 @@ fn any_schedule_gives_each_request_the_bits_that_it_gets_alone() {
     proptest!(seeded(40), |(order in Just((0..5).collect::<Vec<RequestId>>()).prop_shuffle(), gaps in prop::collection::vec(between, 5))| {
         let actions = order.iter().zip(gaps).flat_map(|(&request, gap)| [Action::Admit(request)].into_iter().chain(gap));
         let together = run(&actions.chain([Action::Drain]).collect::<Vec<_>>());
-        prop_assert_eq!(together.keys().filter(|(_, name)| name == "tokens").count(), 5);
+        prop_assert_eq!(together.keys().filter(|stage| stage.holds == Holds::Tokens).count(), 5);
         for (key, tensor) in together {
             // A cancelled request has the first of its tokens.
             prop_assert!(alone[&key].bytes().starts_with(tensor.bytes()), "{key:?} differs");

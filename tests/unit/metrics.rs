@@ -4,8 +4,8 @@ use approx::assert_relative_eq;
 use proptest::prelude::*;
 
 use super::{noise, seeded};
-use crate::judge::contract::Tolerance;
 use crate::judge::metrics::{Difference, row_sums};
+use crate::plan::Tolerance;
 use crate::tensor::{DType, Tensor};
 
 const TOLERANCE: Tolerance = Tolerance { atol: 0.01, rtol: 0.01 };

@@ -6,6 +6,7 @@ mod contract;
 mod engine;
 #[path = "../../fuzz/exercise.rs"]
 mod exercise;
+mod layers;
 mod metrics;
 mod parsers;
 mod stablehlo;
@@ -14,9 +15,9 @@ mod terminal;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::checkpoint::Checkpoint;
-use crate::fixture::{Fixture, GOLDEN_GEOMETRY};
-use crate::port::families::Family;
-use crate::port::{Model, SpecOptions};
+use crate::ports::iree::families::Family;
+use crate::ports::iree::fixture::{Fixture, GOLDEN_GEOMETRY};
+use crate::ports::iree::{Model, SpecOptions};
 use crate::tensor::DType;
 
 fn seeded(cases: u32) -> Config {

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use super::exercise::every_parser;
 use super::{seeded, shallow};
 use crate::checkpoint::{Checkpoint, Section};
-use crate::fixture::cases;
-use crate::port::SpecOptions;
-use crate::port::families::FAMILIES;
-use crate::port::media::decode;
-use crate::request::Picture;
-use crate::serve::openai::Chat;
+use crate::commands::serve::openai::Chat;
+use crate::plan::request::Picture;
+use crate::ports::iree::SpecOptions;
+use crate::ports::iree::families::FAMILIES;
+use crate::ports::iree::fixture::cases;
+use crate::ports::iree::media::decode;
 use crate::tensor::DType;
 
 fn seeds() -> Vec<(String, Vec<u8>)> {

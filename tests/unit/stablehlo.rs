@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use super::shallow;
-use crate::port::hlo::Tile;
-use crate::port::runtime::{DeviceKind, Target};
-use crate::port::vision::Reach;
+use crate::ports::iree::hlo::Tile;
+use crate::ports::iree::runtime::{DeviceKind, Target};
+use crate::ports::iree::vision::Reach;
 use crate::tensor::DType;
 
 #[test]
@@ -37,7 +37,7 @@ fn every_stage_is_emitted_as_reviewed() {
 #[test]
 fn the_identity_follows_the_spec_the_dtype_the_flags_and_the_contract() {
     let target = Target { device: DeviceKind::LocalTask, extra_flags: Vec::new(), contract_version: 1 };
-    let identity = |edit: &dyn Fn(&mut crate::port::Model), target: &Target| {
+    let identity = |edit: &dyn Fn(&mut crate::ports::iree::Model), target: &Target| {
         let (_checkpoint, mut model) = shallow("youtu_vl", DType::F32);
         edit(&mut model);
         model.identity(target).unwrap()
@@ -48,7 +48,10 @@ fn the_identity_follows_the_spec_the_dtype_the_flags_and_the_contract() {
         identity(&|model| model.spec.vision.as_mut().unwrap().tower.reaches.swap(0, 1), &target),
         identity(&|model| model.spec.vision.as_mut().unwrap().tower.reaches.fill(Reach::Frame), &target),
         identity(&|model| model.spec.vision.as_mut().unwrap().image_token = 1, &target),
-        identity(&|model| model.spec.decoder.rope.pairing = crate::port::blocks::Pairing::HalfSplit, &target),
+        identity(
+            &|model| model.spec.decoder.rope.pairing = crate::ports::iree::blocks::Pairing::HalfSplit,
+            &target,
+        ),
         identity(&|_| {}, &Target { extra_flags: vec!["--iree-opt-level=O2".into()], ..target.clone() }),
         identity(&|_| {}, &Target { contract_version: 2, ..target.clone() }),
     ];

@@ -2,22 +2,31 @@
 
 use std::path::Path;
 
-use crate::report::{
-    Breach, BreachKind, CaseReport, Cause, Draft, Event, Evidence, Num, Report, StageReport, Statistic,
+use crate::judge;
+use crate::plan::{
+    Breach, BreachKind, CaseReport, Cause, Event, Evidence, Num, Report, StageId, StageReport, Statistic,
     Status, Verdict,
 };
-use crate::report::{html, junit, markdown, terminal};
+use crate::report::{Draft, html, junit, markdown, terminal};
 
 const STAGES: [&str; 5] = ["patches", "vision.layer.0", "vision.layer.1", "vision.layer.2", "logits"];
+
+fn planned(name: &str) -> StageReport {
+    StageReport::not_run(&StageId::from_stored_name(name).unwrap())
+}
+
+fn concluded(mut draft: Draft, error: Option<&str>) -> Report {
+    draft.close(error.map(str::to_owned));
+    Report { verdict: judge::outcome(&draft.report, &[]).verdict(), ..draft.report }
+}
 
 fn stage(name: &str, ratio: f64) -> Event {
     let statistics = vec![Statistic { name: "whole tensor".into(), ratio: Num(ratio), limit: 9.5 }];
     let (own_error, noise_floor, total_error) =
         (Some(Num(ratio * 1e-7)), Some(Num(1e-7)), Some(Num(ratio * 2e-7)));
     let status = if ratio < 9.5 { Status::Pass } else { Status::Fail };
-    let report =
-        StageReport { status, own_error, noise_floor, total_error, statistics, ..StageReport::not_run(name) };
-    Event::Stage { case: "multi_window".into(), report: Box::new(report) }
+    let report = StageReport { status, own_error, noise_floor, total_error, statistics, ..planned(name) };
+    Event::Stage { case: 0, report: Box::new(report) }
 }
 
 fn report(events: impl IntoIterator<Item = Event>, error: Option<&str>) -> Report {
@@ -26,10 +35,13 @@ fn report(events: impl IntoIterator<Item = Event>, error: Option<&str>) -> Repor
         command: "parity run --family qwen2_5_vl".into(),
         ..Report::default()
     });
-    draft.apply(Event::Planned(CaseReport::planned("multi_window", STAGES.map(str::to_owned))));
+    draft.apply(Event::Planned(CaseReport {
+        name: "multi_window".into(),
+        stages: STAGES.map(planned).into(),
+        ..CaseReport::default()
+    }));
     events.into_iter().for_each(|event| draft.apply(event));
-    draft.conclude(error.map(str::to_owned), error.is_some());
-    draft.report
+    concluded(draft, error)
 }
 
 fn failing(edit: impl FnOnce(&mut Breach)) -> Report {
@@ -42,7 +54,7 @@ fn failing(edit: impl FnOnce(&mut Breach)) -> Report {
         mismatches: Some(2999),
         elements: Some(12288),
         hypotheses_tried: 31,
-        ..Breach::new("", "is 410x its noise floor.".into()).placed("multi_window", STAGES[2])
+        ..Breach::new("is 410x its noise floor.".into()).placed("multi_window", STAGES[2])
     };
     edit(&mut breach);
     report(
@@ -100,18 +112,16 @@ fn an_interrupted_run() {
 #[test]
 fn a_stage_that_never_arrives_is_no_pass() {
     let partial = report(STAGES[1..].iter().map(|name| stage(name, 1.0)), None);
-    let mut empty = Draft::new(Report::default());
-    empty.conclude(None, false);
-    assert_eq!([partial.verdict, empty.report.verdict], [Verdict::Incomplete; 2]);
-    insta::assert_snapshot!([partial, empty.report].map(|report| shown(&report)).join("\n"));
+    let empty = concluded(Draft::default(), None);
+    assert_eq!([partial.verdict, empty.verdict], [Verdict::Incomplete; 2]);
+    insta::assert_snapshot!([partial, empty].map(|report| shown(&report)).join("\n"));
 }
 
 #[test]
 fn the_page_of_a_huge_run_stays_small_and_keeps_its_breach() {
     let mut report = failing(|_| {});
-    let detail = crate::report::Detail { row_levels: Some("A".repeat(20_000)), ..Default::default() };
-    let passed =
-        StageReport { status: Status::Pass, detail: Some(detail), ..StageReport::not_run("vision.layer.9") };
+    let detail = crate::plan::Detail { row_levels: Some("A".repeat(20_000)), ..Default::default() };
+    let passed = StageReport { status: Status::Pass, detail: Some(detail), ..planned("vision.layer.9") };
     report
         .cases
         .extend((0..8).map(|_| CaseReport { stages: vec![passed.clone(); 150], ..CaseReport::default() }));

@@ -16,6 +16,7 @@ from torchvision.transforms.v2 import functional
 
 from ..families.qwen import grid_of
 from ..processing import media_processor
+from ..stages import Holds
 from .replay import Change
 from .scene import Hypothesis, Scene
 
@@ -48,7 +49,7 @@ def _resize_with_pillow(images: Tensor, size: list[int], interpolation: Any, ant
 
 
 def pixels(scene: Scene) -> Iterator[Hypothesis]:
-    if not scene.stage.endswith(".resized"):
+    if scene.stage.holds != Holds.RESIZED:
         return
     media = _media(scene)
     yield Hypothesis(
@@ -73,7 +74,7 @@ def pixels(scene: Scene) -> Iterator[Hypothesis]:
 
 
 def patches(scene: Scene) -> Iterator[Hypothesis]:
-    if scene.stage != "patches":
+    if scene.stage.holds != Holds.PATCHES:
         return
     media = _media(scene)
     known = [
@@ -121,7 +122,7 @@ def _runs(scene: Scene) -> list[tuple[bool, list[int]]]:
 
 
 def placeholders(scene: Scene) -> Iterator[Hypothesis]:
-    if scene.stage != "input_ids":
+    if scene.stage.holds != Holds.INPUT_IDS:
         return
     views = scene.script.family.views_per_medium(scene.script.request)
     kept = iter([view == 0 for count in views for view in range(count)])
@@ -151,7 +152,7 @@ def position_ids(scene: Scene) -> Iterator[Hypothesis]:
         "positions count 0, 1, 2; the reference uses M-RoPE's": sequential,
         "positions are M-RoPE's; the reference counts 0, 1, 2": spatial,
     }
-    for detail, change in options.items() if scene.stage == "position_ids" else ():
+    for detail, change in options.items() if scene.stage.holds == Holds.POSITION_IDS else ():
         yield Hypothesis("position-routing", detail, Change(output=change))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import loading
 from ..instrument import Instrumented
 from ..processing import Request, run_processor
+from ..stages import Holds, Stage
 from ..taps import Rows, Tap
 
 
@@ -26,7 +27,7 @@ class Family:
     text_layers: str
     vision_layers: str
     head = "lm_head"
-    plan_stages: tuple[str, ...] = ()
+    plan_stages: tuple[Stage, ...] = ()
     # How the oracle came to be: "native", "assembled" or "remote code".
     origin = "native"
 
@@ -71,9 +72,9 @@ class Family:
         """The stages of a tower that has no plan and no rotary table."""
         layers = self.vision_layers
         return [
-            Tap("vision.embed", f"{layers}.0", "input", view=Rows()),
-            *(Tap(f"vision.layer.{at}", f"{layers}.{at}", view=Rows()) for at in range(self.depth(layers))),
-            *([Tap("vision.norm", norm, view=Rows())] if norm else []),
-            Tap("vision.merger", merger, view=Rows()),
-            Tap("vision.features", merger, view=Rows()),
+            Tap(Stage(Holds.VISION_EMBED), f"{layers}.0", "input", view=Rows()),
+            *(Tap(Stage(Holds.VISION_LAYER, at), f"{layers}.{at}", view=Rows()) for at in range(self.depth(layers))),
+            *([Tap(Stage(Holds.VISION_NORM), norm, view=Rows())] if norm else []),
+            Tap(Stage(Holds.MERGER), merger, view=Rows()),
+            Tap(Stage(Holds.FEATURES), merger, view=Rows()),
         ]

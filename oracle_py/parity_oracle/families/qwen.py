@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..stages import FRAME_BOUNDS, GRID, VISION_ROPE, WINDOW_BOUNDS, WINDOW_INDEX, Holds, Stage
 from ..taps import Tap
 from .base import Family
 
@@ -32,8 +33,8 @@ def window_plan(tower: Any, grid: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rope_tap(blocks: str) -> Tap:
-    select, depends = "argument.position_embeddings", ("grid", "window_index")
-    return Tap("vision.rope", f"{blocks}.0", select, substitute=False, depends=depends, dtype=torch.float32)
+    select, depends = "argument.position_embeddings", (GRID, WINDOW_INDEX)
+    return Tap(VISION_ROPE, f"{blocks}.0", select, substitute=False, depends=depends, dtype=torch.float32)
 
 
 class PackedTower(Family):
@@ -41,28 +42,28 @@ class PackedTower(Family):
 
     tower = "model.visual"
     vision_layers = "model.visual.blocks"
-    plan_stages: tuple[str, ...] = ("grid", "window_index", "cu_window_seqlens", "cu_seqlens")
+    plan_stages: tuple[Stage, ...] = (GRID, WINDOW_INDEX, WINDOW_BOUNDS, FRAME_BOUNDS)
 
     def plan(self, inputs: dict[str, Any]) -> list[Tensor]:
         grid = grid_of(inputs)
         assert grid is not None
-        windows = window_plan(self.oracle.modules[self.tower], grid) if "window_index" in self.plan_stages else ()
+        windows = window_plan(self.oracle.modules[self.tower], grid) if WINDOW_INDEX in self.plan_stages else ()
         return [grid, *windows, frame_bounds(grid)]
 
     def vision_taps(self, inputs: dict[str, Any]) -> list[Tap]:
-        blocks, order = self.vision_layers, ("grid", "window_index")
+        blocks, order = self.vision_layers, (GRID, WINDOW_INDEX)
         full = getattr(self.oracle.modules[self.tower], "fullatt_block_indexes", range(self.depth(blocks)))
         taps = [
             rope_tap(blocks),
-            Tap("vision.embed", f"{blocks}.0", "input", depends=order),
+            Tap(Stage(Holds.VISION_EMBED), f"{blocks}.0", "input", depends=order),
         ]
         for at in range(self.depth(blocks)):
-            segments = "cu_seqlens" if at in full else "cu_window_seqlens"
-            taps.append(Tap(f"vision.layer.{at}", f"{blocks}.{at}", depends=(*order, "vision.rope", segments)))
-        return [*taps, *self.merger_taps(), Tap("vision.features", self.tower, "pooler_output", depends=order)]
+            segments = FRAME_BOUNDS if at in full else WINDOW_BOUNDS
+            taps.append(Tap(Stage(Holds.VISION_LAYER, at), f"{blocks}.{at}", depends=(*order, VISION_ROPE, segments)))
+        return [*taps, *self.merger_taps(), Tap(Stage(Holds.FEATURES), self.tower, "pooler_output", depends=order)]
 
     def merger_taps(self) -> list[Tap]:
-        return [Tap("vision.merger", f"{self.tower}.merger")]
+        return [Tap(Stage(Holds.MERGER), f"{self.tower}.merger")]
 
 
 class Qwen25(PackedTower):
@@ -84,4 +85,4 @@ class Qwen25(PackedTower):
 
 class Qwen2(Qwen25):
     model_class = "Qwen2VLForConditionalGeneration"
-    plan_stages = ("grid", "cu_seqlens")
+    plan_stages = (GRID, FRAME_BOUNDS)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import loading
 from ..processing import Request, run_processor
+from ..stages import VISION_ROPE, Holds, Stage
 from ..taps import Tap, View
 from .base import Family, Options
 from .qwen import PackedTower, frame_bounds, rope_tap, window_plan
@@ -34,7 +35,10 @@ class YoutuVL(PackedTower):
         return YoutuProcessor(folder, self.options.max_patches)
 
     def merger_taps(self) -> list[Tap]:
-        return [Tap("vision.norm", "visual.merger.post_layernorm"), Tap("vision.merger", "visual.merger")]
+        return [
+            Tap(Stage(Holds.VISION_NORM), "visual.merger.post_layernorm"),
+            Tap(Stage(Holds.MERGER), "visual.merger"),
+        ]
 
 
 @dataclass
@@ -87,16 +91,16 @@ class RemoteYoutuVL(Family):
         return [grid, *window_plan(self.geometry, grid), frame_bounds(grid)]
 
     def vision_taps(self, inputs: dict[str, Any]) -> list[Tap]:
-        layers, depends = self.vision_layers, (*self.plan_stages, "vision.rope")
+        layers, depends = self.vision_layers, (*self.plan_stages, VISION_ROPE)
         rows, ordered = InWindowOrder(), InWindowOrder(self.plan(inputs)[1] if inputs else None)
         return [
             rope_tap(layers),
-            Tap("vision.embed", f"{layers}.0", "input", view=rows, depends=depends[:2]),
+            Tap(Stage(Holds.VISION_EMBED), f"{layers}.0", "input", view=rows, depends=depends[:2]),
             *(
-                Tap(f"vision.layer.{at}", f"{layers}.{at}", view=rows, depends=depends)
+                Tap(Stage(Holds.VISION_LAYER, at), f"{layers}.{at}", view=rows, depends=depends)
                 for at in range(self.depth(layers))
             ),
-            Tap("vision.norm", "siglip2.vision_model.post_layernorm", view=ordered, depends=depends[:2]),
-            Tap("vision.merger", "merger", view=ordered, depends=depends[:2]),
-            Tap("vision.features", "merger", view=rows, depends=depends[:2]),
+            Tap(Stage(Holds.VISION_NORM), "siglip2.vision_model.post_layernorm", view=ordered, depends=depends[:2]),
+            Tap(Stage(Holds.MERGER), "merger", view=ordered, depends=depends[:2]),
+            Tap(Stage(Holds.FEATURES), "merger", view=rows, depends=depends[:2]),
         ]

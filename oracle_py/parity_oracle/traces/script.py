@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..instrument import Instrumented
 from ..passes import Pass, cache_argument
 from ..precision import is_rotary
+from ..stages import Role, Stage
 from ..taps import Step, Tap, View
 from .names import Name, parse
 
@@ -142,19 +143,27 @@ class TraceScript:
         for name in names:
             view = Traced(self.shapes[name.text], padding, self._is_head(name), name.cache is not None)
             if name.cache:
-                depends = tuple(table.text for table in tables)
+                depends = tuple(self.stage(table) for table in tables)
                 step.cache_taps.setdefault(name.cache[0], []).append(
-                    Tap(name.text, "", name.cache[1], view=view, depends=depends)
+                    Tap(self.stage(name), "", name.cache[1], view=view, depends=depends)
                 )
             else:
                 # A table serves the layers that share its parent.
-                served = [table.text for table in tables if name.module.startswith(table.module.rpartition(".")[0])]
+                served = [
+                    self.stage(table) for table in tables if name.module.startswith(table.module.rpartition(".")[0])
+                ]
                 depends = () if name in tables else tuple(served)
-                step.taps.append(Tap(name.text, name.module, name.select, name.call, view, name not in tables, depends))
+                step.taps.append(
+                    Tap(self.stage(name), name.module, name.select, name.call, view, name not in tables, depends)
+                )
         step.taps.sort(key=lambda tap: (tap.select != "output", tap.select))
         for taps in step.cache_taps.values():
             taps.sort(key=lambda tap: tap.select)
         return step
+
+    def stage(self, name: Name) -> Stage:
+        role = Role.STATE if name.cache else Role.HEAD if self._is_head(name) else Role.MODULE
+        return Stage.named(role, name.text, name.step)
 
     def _is_head(self, name: Name) -> bool:
         head = getattr(self.oracle.model, "get_output_embeddings", lambda: None)()

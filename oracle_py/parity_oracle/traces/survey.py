@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..instrument import Forward, Instrumented
 from ..passes import Offer, Pass
 from ..precision import Precision
+from ..stages import PlannedStage
 from ..taps import selected
 from .script import TraceScript, nearest
 
@@ -30,7 +31,7 @@ def blocks_of(oracle: Instrumented) -> list[str]:
 @dataclass
 class Survey:
     # In the order that the model runs them.
-    stages: list[str] = field(default_factory=list)
+    stages: list[PlannedStage] = field(default_factory=list)
     # The most blocks that one stage spans.
     widest_span: int = 0
     # The outermost modules that ran and that no traced tensor follows from.
@@ -78,7 +79,7 @@ def survey(script: TraceScript, dtype: torch.dtype, tensors: dict[str, Tensor]) 
     covered: set[str] = set()
 
     def note(offer: Offer) -> None:
-        result.stages.append(offer.tap.stage)
+        result.stages.append(PlannedStage(offer.tap.stage, offer.tap.depends, offer.span))
         spanned = [path for path in offer.span if path in blocks]
         result.widest_span = max(result.widest_span, len(spanned))
         result.untraced_blocks += [path for path in spanned[:-1] if path not in result.untraced_blocks]
@@ -94,7 +95,8 @@ def survey(script: TraceScript, dtype: torch.dtype, tensors: dict[str, Tensor]) 
             "Compare them with those of `parity capture`."
         ) from error
 
-    unreached = [name for name in script.names if name.text not in result.stages]
+    reached = {stage.id.name for stage in result.stages}
+    unreached = [name for name in script.names if name.text not in reached]
     if unreached:
         raise InputError(_unmatched_message(script, unreached, run.matches))
     repeated = [

@@ -1,0 +1,88 @@
+"""Which stage a tensor is, and the plan of a request. `src/plan/` has the same types."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+
+class Holds(StrEnum):
+    RESIZED = auto()
+    PATCHES = auto()
+    GRID = auto()
+    WINDOW_INDEX = auto()
+    WINDOW_BOUNDS = auto()
+    FRAME_BOUNDS = auto()
+    INPUT_IDS = auto()
+    POSITION_IDS = auto()
+    VISION_ROPE = auto()
+    VISION_EMBED = auto()
+    VISION_LAYER = auto()
+    VISION_NORM = auto()
+    MERGER = auto()
+    FEATURES = auto()
+    EMBEDDINGS = auto()
+    LAYER = auto()
+    CACHED_KEY = auto()
+    CACHED_VALUE = auto()
+    LOGITS = auto()
+    # A tensor that keeps the name that its trace gives it.
+    NAMED = auto()
+
+
+class Role(StrEnum):
+    """What a named tensor is to the model."""
+
+    INPUT = auto()
+    MODULE = auto()
+    HEAD = auto()
+    STATE = auto()
+    OUTPUT = auto()
+    TOKENS = auto()
+
+
+@dataclass(frozen=True)
+class Stage:
+    holds: Holds
+    # Which picture or layer, where there are several.
+    index: int = 0
+    # The forward call: 0 for the prompt.
+    step: int = 0
+    role: Role | None = None
+    name: str = ""
+
+    @staticmethod
+    def named(role: Role, name: str, step: int) -> "Stage":
+        return Stage(Holds.NAMED, step=step, role=role, name=name)
+
+
+GRID = Stage(Holds.GRID)
+WINDOW_INDEX = Stage(Holds.WINDOW_INDEX)
+WINDOW_BOUNDS = Stage(Holds.WINDOW_BOUNDS)
+FRAME_BOUNDS = Stage(Holds.FRAME_BOUNDS)
+INPUT_IDS = Stage(Holds.INPUT_IDS)
+POSITION_IDS = Stage(Holds.POSITION_IDS)
+VISION_ROPE = Stage(Holds.VISION_ROPE)
+
+
+@dataclass
+class PlannedStage:
+    id: Stage
+    depends: tuple[Stage, ...] = ()
+    # The modules whose output reaches this stage before it reaches any other.
+    modules: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Gaps:
+    """What a request leaves open even if every one of its stages passes."""
+
+    coarse: bool = False
+    uncovered: list[str] = field(default_factory=list)
+    trusted: list[str] = field(default_factory=list)
+    unexercised: list[str] = field(default_factory=list)
+    can_decode: bool = False
+
+
+@dataclass
+class RequestPlan:
+    stages: list[PlannedStage]
+    gaps: Gaps

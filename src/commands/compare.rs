@@ -1,0 +1,70 @@
+//! `parity compare`: two dumps, by a fixed tolerance, without loading torch.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::Context;
+use super::options::VerdictArgs;
+use crate::diagnosis::Diagnosis;
+use crate::error::Result;
+use crate::formats::dump::Dump;
+use crate::judge::contract::CONTRACT;
+use crate::judge::{self, Judged, Settings};
+use crate::plan::provenance::{Inputs, Provenance};
+use crate::plan::{Breach, Event, Events, Report};
+use crate::ports::dump::DumpPort;
+use crate::tensor::DType;
+
+#[derive(Args, Debug)]
+pub struct CompareArgs {
+    /// The dump that is taken as right; its order is the order of comparison
+    reference: PathBuf,
+    /// The dump under test
+    candidate: PathBuf,
+    #[command(flatten)]
+    verdict: VerdictArgs,
+}
+
+pub fn run(args: &CompareArgs, context: &Context) -> Result<Report> {
+    let (reference, candidate) = (Dump::open(&args.reference)?, Dump::open(&args.candidate)?);
+    let title = format!("{} against {}", args.candidate.display(), args.reference.display());
+    context.report(
+        args.verdict.out.as_deref(),
+        "compare",
+        Report { title, ..Report::default() },
+        |reporter| {
+            reporter.send(Event::Provenance(Provenance::Inputs(Inputs::Dumps {
+                reference: args.reference.display().to_string(),
+                candidate: args.candidate.display().to_string(),
+                gate: args.verdict.tolerance(),
+            })));
+            let diagnosis = Diagnosis { folder: &reporter.folder, events: reporter };
+            let explain = |judged: &Judged<'_>, breach: &mut Breach| diagnosis.explain(judged, breach);
+            let cases = reference.cases.iter().map(|case| case.name.clone()).collect();
+            let mut port = DumpPort { dump: &candidate, cases, events: reporter };
+            let settings = Settings { explain: Some(&explain), ..args.verdict.settings(reporter) };
+            let judged = judge::judge(&mut port, &reference, settings);
+
+            let dumps = [&reference, &candidate];
+            let defaults = args.verdict.tolerance().is_none().then(|| default_note(dumps)).flatten();
+            let notes: BTreeSet<String> = dumps.into_iter().filter_map(Dump::note).chain(defaults).collect();
+            notes.into_iter().for_each(|note| reporter.send(Event::Note(note)));
+            judged
+        },
+    )
+}
+
+fn default_note(dumps: [&Dump; 2]) -> Option<String> {
+    let floats: BTreeSet<DType> =
+        dumps.into_iter().flat_map(Dump::dtypes_read).filter(|dtype| dtype.is_float()).collect();
+    let shares: Vec<String> =
+        floats.iter().map(|&dtype| format!("{:e} for {dtype}", CONTRACT.fixed_share(dtype))).collect();
+    (!shares.is_empty()).then(|| {
+        format!(
+            "there is no noise floor here, so the default rtol is {}, and atol is that share of each tensor's typical element",
+            shares.join(" and ")
+        )
+    })
+}

@@ -1,0 +1,99 @@
+//! The flags of `parity run`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::checkpoint::Checkpoint;
+use crate::commands::options::{MediaArgs, ModelArgs, OracleArgs, PortArgs, VerdictArgs, positive_number};
+use crate::error::Result;
+use crate::limits;
+use crate::ports::{Job, RUNTIMES, Runtime, iree, trace};
+
+fn runtime_parser() -> impl TypedValueParser<Value = &'static Runtime> {
+    let named =
+        |name: String| RUNTIMES.into_iter().find(|runtime| runtime.name == name).unwrap_or(RUNTIMES[0]);
+    PossibleValuesParser::new(RUNTIMES.map(|runtime| runtime.name)).map(named)
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub media: MediaArgs,
+    #[command(flatten)]
+    pub port_args: PortArgs,
+    #[command(flatten)]
+    pub verdict: VerdictArgs,
+    /// A built-in case; may be repeated [default: all]
+    #[arg(long = "case", conflicts_with_all = ["images", "video", "prompt"], value_name = "NAME")]
+    pub cases: Vec<String>,
+    /// Switch on a known porting fault; `parity faults` lists them
+    #[arg(long, value_name = "NAME")]
+    pub fault: Option<String>,
+    /// Judge against recorded goldens, without importing torch
+    #[arg(long, conflicts_with_all = ["atol", "rtol"])]
+    pub golden: bool,
+    /// Your own goldens, from `parity golden record`
+    #[arg(long, value_name = "DIR")]
+    pub golden_dir: Option<PathBuf>,
+    /// The system under test [default: iree]
+    #[arg(long, value_parser = runtime_parser())]
+    pub port: Option<&'static Runtime>,
+    /// KV slots [default: 4 with the lifecycle case, else 1]
+    #[arg(long, value_parser = positive_number(limits::SLOTS), value_name = "N")]
+    pub slots: Option<usize>,
+    /// Tokens in each slot [default: what the cases need]
+    #[arg(long, value_parser = positive_number(limits::CONTEXT_TOKENS), value_name = "N")]
+    pub context: Option<usize>,
+    /// Judge another port's dump: a .safetensors or .npz file, or a folder of .npy files
+    #[arg(long, conflicts_with_all = ["cases", "fault", "golden", "golden_dir", "port", "slots", "context", "iree_flags", "device"], value_name = "PATH")]
+    pub trace: Option<PathBuf>,
+    /// A TOML file that renames, ignores and rearranges the trace's tensors
+    #[arg(long, requires = "trace", value_name = "FILE")]
+    pub map: Option<PathBuf>,
+    /// The port's dequantised weights, to lay over the oracle's
+    #[arg(long, requires = "trace", value_name = "FILE")]
+    pub weights: Option<PathBuf>,
+    /// Give no verdict (exit 2) if any module's output reaches no judged tensor
+    #[arg(long)]
+    pub require_coverage: bool,
+    #[command(flatten)]
+    pub oracle: OracleArgs,
+    /// Refuse anything but what this lock file pins [default: parity.lock, if it has the model]
+    #[arg(long, value_name = "FILE")]
+    pub lock: Option<PathBuf>,
+    /// Stop at the verdict, without looking for a breach's cause
+    #[arg(long)]
+    pub no_diagnosis: bool,
+}
+
+impl RunArgs {
+    pub fn runtime(&self) -> &'static Runtime {
+        if self.trace.is_some() { &trace::RUNTIME } else { self.port.unwrap_or(RUNTIMES[0]) }
+    }
+
+    pub fn job<'a>(&'a self, open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>) -> Result<Job<'a>> {
+        Ok(Job {
+            open_checkpoint,
+            dtype: self.port_args.dtype,
+            request: self.media.request(1)?,
+            cases: &self.cases,
+            max_new_tokens: self.media.max_new_tokens,
+            max_patches: self.model.max_patches,
+            tolerance: self.verdict.tolerance(),
+            is_replay: self.golden,
+            iree: iree::Options {
+                target: self.port_args.target(),
+                fault: self.fault.as_deref(),
+                slots: self.slots,
+                context: self.context,
+            },
+            trace: self.trace.as_deref(),
+            map: self.map.as_deref(),
+            weights: self.weights.as_deref(),
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! `parity run`: puts a system under test, a reference and the judge together.
+
+mod args;
+mod reference;
+
+pub use args::RunArgs;
+
+use super::Context;
+use super::lock::{Lock, Pin};
+use crate::checkpoint::{Checkpoint, Needs};
+use crate::diagnosis::Diagnosis;
+use crate::error::{Result, refuse};
+use crate::files::folders;
+use crate::host::stopwatch::Stopwatch;
+use crate::judge::{self, FixedLimit, Judged, Settings};
+use crate::plan::provenance::Provenance;
+use crate::plan::{Breach, Case, Event, Events, Naming, Report, Tolerance, Verdict};
+use crate::ports::iree::fixture::{self, DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
+use crate::ports::{Candidate, Started};
+use crate::references::oracle::Interpreter;
+use crate::report::{Reporter, tell};
+use crate::tensor::DType;
+
+/// The gate in common use, which the selftest scores beside the contract.
+const USUAL_GATE: Tolerance = Tolerance { atol: 0.02, rtol: 0.02 };
+
+pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
+    let stopwatch = Stopwatch::start();
+    args.verdict.out.as_deref().map(folders::refuse_occupied).transpose()?;
+    if args.golden && args.port_args.dtype() != DType::F32 {
+        refuse!(
+            "goldens are f32. Leave out --golden to judge {} against the live oracle.",
+            args.port_args.dtype()
+        );
+    }
+    args.oracle.choose()?;
+    if !args.golden {
+        Interpreter::start_in_background();
+    }
+
+    let lock = Lock::find(args.lock.as_deref())?;
+    let geometry = if args.golden && args.golden_dir.is_none() { GOLDEN_GEOMETRY } else { DEFAULT_GEOMETRY };
+    let open_checkpoint = || args.model.checkpoint(Needs::Weights, geometry, lock.as_ref());
+    let candidate = (args.runtime().read)(&args.job(&open_checkpoint)?)?;
+    let checkpoint = candidate.checkpoint();
+    let pin = lock.as_ref().map(|lock| lock.pin_for(&args.model, checkpoint)).transpose()?.flatten();
+    if let Some(pin) = pin {
+        pin.check_files(checkpoint)?;
+        pin.check_cases(&Case::hashes(candidate.cases()))?;
+    }
+
+    let heading = candidate.heading();
+    let against = if args.golden { "goldens" } else { "Hugging Face eager" };
+    let header = Report {
+        title: format!("{}: {}, against {against}", checkpoint.label, heading.subject),
+        family: Some(heading.family),
+        dtype: Some(heading.dtype.to_string()),
+        require_coverage: args.require_coverage,
+        ..Report::default()
+    };
+    let mut origin = String::new();
+    let report = context.report(args.verdict.out.as_deref(), &heading.short_name, header, |reporter| {
+        let run = Run { args, context, candidate: &*candidate, pin, reporter };
+        let judged = run.judge().map(|used| origin = used);
+        reporter.send(Event::Provenance(Provenance::Seconds(stopwatch.seconds())));
+        judged
+    })?;
+    // The verdict stands whatever becomes of the record of it.
+    if report.verdict == Verdict::Pass
+        && let Err(error) = candidate.passed(&origin)
+    {
+        tell(format!("warning: {error}"));
+    }
+    Ok(report)
+}
+
+struct Run<'a> {
+    args: &'a RunArgs,
+    context: &'a Context,
+    candidate: &'a dyn Candidate,
+    pin: Option<&'a Pin>,
+    reporter: &'a Reporter,
+}
+
+impl Run<'_> {
+    /// Gives the reference's origin.
+    fn judge(&self) -> Result<String> {
+        let Self { args, context, candidate, reporter, .. } = *self;
+        describe_checkpoint(candidate.checkpoint(), reporter)?;
+        let Started { mut port, naming } =
+            candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?;
+        let opened = self.open_reference(&naming)?;
+
+        let diagnosis = Diagnosis { folder: &reporter.folder, events: reporter };
+        let explain = |judged: &Judged<'_>, breach: &mut Breach| diagnosis.explain(judged, breach);
+        let scored = context.is_scored.then_some(FixedLimit { tolerance: USUAL_GATE, enforced: false });
+        let settings = args.verdict.settings(reporter);
+        let settings = Settings {
+            finish_case: settings.finish_case || context.is_scored,
+            fixed_limit: settings.fixed_limit.or(scored),
+            vocabulary: match naming {
+                Naming::Family(asked) => Some(asked.vocabulary),
+                Naming::Modules(_) => None,
+            },
+            explain: (!args.no_diagnosis).then_some(&explain),
+            ..settings
+        };
+        judge::judge(&mut *port, &*opened.reference, settings)?;
+        Ok(opened.origin)
+    }
+}
+
+fn describe_checkpoint(checkpoint: &Checkpoint, events: &dyn Events) -> Result<()> {
+    events.send(Event::Activity("hashing the checkpoint".into()));
+    events.send(Event::Provenance(Provenance::Checkpoint {
+        model: checkpoint.label.clone(),
+        revision: checkpoint.revision.clone(),
+        weights: fixture::weights_kind(checkpoint),
+        sha256: checkpoint.file_hashes()?,
+    }));
+    checkpoint.shards()?.warnings.iter().for_each(|warning| events.send(Event::Warning(warning.clone())));
+    Ok(())
+}

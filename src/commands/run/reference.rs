@@ -1,0 +1,82 @@
+//! Opens the reference that fits a port's names and the flags.
+
+use super::Run;
+use crate::commands::golden;
+use crate::error::Result;
+use crate::host::python::Versions;
+use crate::judge::assess;
+use crate::plan::provenance::Provenance;
+use crate::plan::{Event, Events, FamilyCases, Naming, Reference, TracedCases};
+use crate::references::golden::{Golden, GoldenReference};
+use crate::references::oracle::{FamilyOracle, Interpreter, ModelOracle, Passes, TraceOracle};
+
+pub struct Opened<'a> {
+    pub reference: Box<dyn Reference + 'a>,
+    /// `native`, `assembled`, `remote code` or `golden`.
+    pub origin: String,
+}
+
+impl Run<'_> {
+    pub(super) fn open_reference<'a>(&self, naming: &Naming<'a>) -> Result<Opened<'a>> {
+        match naming {
+            Naming::Family(asked) if self.args.golden => self.goldens(*asked),
+            Naming::Family(asked) => self.family_oracle(*asked),
+            Naming::Modules(traces) => self.trace_oracle(traces),
+        }
+    }
+
+    fn goldens<'a>(&self, asked: FamilyCases<'a>) -> Result<Opened<'a>> {
+        let golden = Golden::open(asked.family, self.args.golden_dir.as_deref())?;
+        golden.check_checkpoint(self.candidate.checkpoint(), asked.max_patches)?;
+        self.describe_oracle(&golden.manifest.origin, &golden.manifest.oracle);
+        self.reporter.send(Event::Provenance(Provenance::Golden(golden.manifest.digest())));
+        Ok(Opened { reference: Box::new(GoldenReference { golden, asked }), origin: "golden".into() })
+    }
+
+    fn family_oracle<'a>(&self, asked: FamilyCases<'a>) -> Result<Opened<'a>> {
+        let (args, checkpoint, versions) = (self.args, self.candidate.checkpoint(), self.start_python()?);
+        let trust = args.oracle.trust_remote_code;
+        let own_goldens = args.golden_dir.as_deref().map(|folder| (folder, checkpoint));
+        let agreement =
+            golden::notice_moved_oracle(asked.family, own_goldens, args.media.request(1)?, trust)?;
+        agreement.into_iter().for_each(|note| self.reporter.send(Event::Note(note)));
+
+        let oracle = FamilyOracle::load(checkpoint, asked, self.passes(), trust)?;
+        self.describe_oracle(oracle.origin(), versions);
+        Ok(Opened { origin: oracle.origin().to_owned(), reference: Box::new(oracle) })
+    }
+
+    fn trace_oracle<'a>(&self, traces: &TracedCases<'_>) -> Result<Opened<'a>> {
+        let versions = self.start_python()?;
+        let model = ModelOracle::load(self.candidate.checkpoint(), self.args.oracle.trust_remote_code)?;
+        let origin = model.origin().to_owned();
+        self.describe_oracle(&origin, versions);
+        traces.weights.as_deref().map(|weights| model.lay_over(weights)).transpose()?;
+        let passes = Passes { unquantised: traces.weights.is_some(), ..self.passes() };
+        let assess = |tensor: &_, expected: &_| assess(tensor, expected, None).report;
+        let oracle = TraceOracle::new(model, &traces.cases, passes, &assess, self.reporter)?;
+        Ok(Opened { reference: Box::new(oracle), origin })
+    }
+
+    fn passes(&self) -> Passes {
+        Passes { chained: true, chained_truth: self.args.verdict.tolerance().is_some(), unquantised: false }
+    }
+
+    fn start_python(&self) -> Result<&'static Versions> {
+        self.reporter.send(Event::Activity("importing torch and transformers".into()));
+        let versions = &Interpreter::get()?.versions;
+        self.pin.map(|pin| pin.check_oracle(versions)).transpose()?;
+        self.reporter.send(Event::Activity("loading the oracle".into()));
+        Ok(versions)
+    }
+
+    fn describe_oracle(&self, origin: &str, versions: &Versions) {
+        let facts =
+            Provenance::Oracle { origin: origin.into(), attention: "eager", versions: versions.clone() };
+        self.reporter.send(Event::Provenance(facts));
+        if origin == "assembled" {
+            let note = "this oracle is assembled from transformers' parts, and has not been run against the published checkpoint's own code";
+            self.reporter.send(Event::Note(note.into()));
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! The routes. Dropping a request's future, as a closed connection does, cancels it.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use super::TextStream;
+use super::guard::ContextGuard;
+use super::openai::{Chat, Completion, error_body};
+use super::worker::{Job, Queue};
+use crate::error::{Error, Result};
+use crate::limits;
+use crate::ports::iree::Model;
+use crate::ports::iree::engine::Output;
+use crate::report::{say, tell};
+
+/// A client that stalls in mid-body would otherwise keep its place in the queue for ever.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Service {
+    pub model: Arc<Model>,
+    pub name: String,
+    pub guard: ContextGuard,
+    pub queue: Queue,
+    pub slots: usize,
+    pub queue_limit: usize,
+}
+
+struct Refusal(StatusCode, String);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self(
+            if matches!(error, Error::Input(_)) {
+                StatusCode::BAD_REQUEST
+            } else {
+                StatusCode::INTERNAL_SERVER_ERROR
+            },
+            error.to_string(),
+        )
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(error_body(self.0.as_u16(), &self.1))).into_response()
+    }
+}
+
+fn engine_lost() -> Error {
+    Error::Environment("the engine has stopped. Restart the server.".into())
+}
+
+pub async fn listen(service: Service, address: SocketAddr, is_draining: fn() -> bool) -> Result<()> {
+    let failed = |cause| {
+        Error::Environment(format!("cannot listen on {address}: {cause}. Choose another --port or --host."))
+    };
+    let listener = tokio::net::TcpListener::bind(address).await.map_err(failed)?;
+    let no_route = |status| async move {
+        Refusal(status, "the routes are POST /v1/chat/completions, GET /v1/models and GET /health.".into())
+    };
+    let routes = Router::new()
+        .route("/v1/chat/completions", post(complete))
+        .route("/v1/models", get(models))
+        .route("/health", get(health))
+        .fallback(move || no_route(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(move || no_route(StatusCode::METHOD_NOT_ALLOWED))
+        .with_state(Arc::new(service));
+    let drain = async move {
+        while !is_draining() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        tell("draining: no new request is taken");
+    };
+    // The first call tells the signal handler that SIGTERM now drains.
+    is_draining();
+    say(format!("listening on http://{}\n", listener.local_addr().map_err(failed)?));
+    axum::serve(listener, routes).with_graceful_shutdown(drain).await.map_err(failed)
+}
+
+async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
+    Json(
+        json!({"object": "list", "data": [{"id": service.name, "object": "model", "created": 0, "owned_by": "parity"}]}),
+    )
+}
+
+async fn health(State(service): State<Arc<Service>>) -> Json<Value> {
+    let (active, slots) = (service.queue.active(), service.slots);
+    Json(json!({
+        "status": "ok",
+        "slots": {"total": slots, "active": active, "free": slots.saturating_sub(active)},
+        "queue": {"waiting": service.queue.waiting(), "limit": service.queue_limit},
+        "context": service.guard.context,
+    }))
+}
+
+async fn read_body(body: Body) -> Result<Vec<u8>, Refusal> {
+    let (mut bytes, mut length, mut chunks) = (Vec::new(), 0, body.into_data_stream());
+    // A body over the limit is still read, without being kept: a client that is cut off while it
+    // sends never sees the answer.
+    let read = async {
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|cause| {
+                Refusal(StatusCode::BAD_REQUEST, format!("the body is cut off: {cause}."))
+            })?;
+            length += chunk.len();
+            if length <= limits::REQUEST_BODY_BYTES {
+                bytes.extend_from_slice(&chunk);
+            }
+        }
+        Ok(())
+    };
+    let late = |_| {
+        Refusal(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the body did not arrive within {} seconds.", BODY_TIMEOUT.as_secs()),
+        )
+    };
+    let outcome = tokio::time::timeout(BODY_TIMEOUT, read).await.map_err(late).flatten();
+    if length > limits::REQUEST_BODY_BYTES {
+        return Err(Refusal(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is over {} bytes. Send smaller pictures.", limits::REQUEST_BODY_BYTES),
+        ));
+    }
+    outcome.map(|()| bytes)
+}
+
+async fn complete(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
+    static COMPLETIONS: AtomicU64 = AtomicU64::new(0);
+    let full = || {
+        Refusal(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!("the queue's {} places are taken. Try again shortly.", service.queue_limit),
+        )
+    };
+    let ticket = service.queue.ticket(service.queue_limit, service.slots).ok_or_else(full)?;
+    let (body, shared) = (read_body(body).await?, service.clone());
+    let plan = move || -> Result<_> {
+        let chat = Chat::parse(&body)?;
+        let mut prepared = shared.model.prepare(&chat.request)?;
+        shared.guard.admit(&shared.model, &mut prepared, chat.max_tokens)?;
+        Ok((prepared, chat.stream, chat.stream_usage))
+    };
+    let (prepared, is_streamed, with_usage) =
+        tokio::task::spawn_blocking(plan).await.map_err(|_| engine_lost())??;
+
+    let created = jiff::Timestamp::now().as_second();
+    let completion = Completion {
+        id: format!("chatcmpl-{created:x}-{}", COMPLETIONS.fetch_add(1, Ordering::Relaxed)),
+        model: service.name.clone(),
+        created,
+        prompt_tokens: prepared.ids.len(),
+        image_tokens: prepared.is_feature.iter().filter(|&&flag| flag).count(),
+    };
+    let (reply, mut outputs) = mpsc::unbounded_channel();
+    service.queue.jobs.send(Job { prepared, reply, ticket }).map_err(|_| engine_lost())?;
+    // The status waits for the first token, since a damaged picture shows only when it is decoded.
+    let mut output = outputs.recv().await.ok_or_else(engine_lost)??;
+    if is_streamed {
+        return Ok(stream(service.model.clone(), completion, output, outputs, with_usage));
+    }
+    let mut tokens = vec![output.token];
+    while output.finish.is_none() {
+        output = outputs.recv().await.ok_or_else(engine_lost)??;
+        tokens.push(output.token);
+    }
+    Ok(Json(completion.whole(&service.model.prompter.decode(&tokens), output.finish, tokens.len()))
+        .into_response())
+}
+
+fn stream(
+    model: Arc<Model>,
+    completion: Completion,
+    first: Output,
+    rest: mpsc::UnboundedReceiver<Result<Output>>,
+    with_usage: bool,
+) -> Response {
+    let mut text = TextStream::default();
+    let events = tokio_stream::once(Ok(first)).chain(UnboundedReceiverStream::new(rest)).map(move |output| {
+        let mut messages = Vec::new();
+        match output {
+            Err(error) => messages.push(error_body(500, &error.to_string()).to_string()),
+            Ok(Output { token, finish, .. }) => {
+                messages.extend(text.tokens.is_empty().then(|| {
+                    completion.chunk(json!({"role": "assistant", "content": ""}), None).to_string()
+                }));
+                messages.push(
+                    completion
+                        .chunk(json!({"content": text.push(&model.prompter, token, finish.is_some())}), None)
+                        .to_string(),
+                );
+                if finish.is_some() {
+                    messages.push(completion.chunk(json!({}), finish).to_string());
+                    messages
+                        .extend(with_usage.then(|| completion.usage_chunk(text.tokens.len()).to_string()));
+                    messages.push("[DONE]".into());
+                }
+            }
+        }
+        Ok::<_, Infallible>(messages.iter().map(|message| format!("data: {message}\n\n")).collect::<String>())
+    });
+    (
+        [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")],
+        Body::from_stream(events),
+    )
+        .into_response()
+}

@@ -1,0 +1,178 @@
+//! The engine's thread. Requests join and leave between decode steps.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::error::{Error, Result};
+use crate::plan::{Flow, Halt, RequestId, StageOutput, StageSink};
+use crate::ports::iree::decoder::CacheShape;
+use crate::ports::iree::engine::{Engine, Output};
+use crate::ports::iree::runtime::Target;
+use crate::ports::iree::{Model, Prepared};
+use crate::report::tell;
+use crate::tensor::Tensor;
+
+/// Dropping the other end cancels the request.
+pub type Reply = UnboundedSender<Result<Output>>;
+
+/// A place in the queue, given back when dropped.
+pub struct Ticket(Arc<AtomicUsize>);
+
+pub struct Job {
+    pub prepared: Prepared,
+    pub reply: Reply,
+    pub ticket: Ticket,
+}
+
+pub struct Queue {
+    pub jobs: mpsc::Sender<Job>,
+    waiting: Arc<AtomicUsize>,
+    active: Arc<AtomicUsize>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Queue {
+    /// Free slots count as room, so that a burst is not refused while the engine is idle.
+    pub fn ticket(&self, limit: usize, slots: usize) -> Option<Ticket> {
+        let (ahead, ticket) = (self.waiting.fetch_add(1, Ordering::SeqCst), Ticket(self.waiting.clone()));
+        (ahead + self.active() < limit + slots).then_some(ticket)
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Ordering::SeqCst)
+    }
+
+    pub fn active(&self) -> usize {
+        self.active.load(Ordering::SeqCst)
+    }
+}
+
+/// Takes no tensor, and stops a prefill between stages once the closure says that it is cancelled.
+pub struct Unwatched<'a>(pub &'a dyn Fn() -> bool);
+
+impl StageSink for Unwatched<'_> {
+    fn stage(&mut self, _: StageOutput<'_>) -> Flow<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn wants(&mut self, _: RequestId) -> Flow<bool> {
+        if (self.0)() { Err(Halt::Stopped) } else { Ok(false) }
+    }
+}
+
+pub fn failure(halt: Halt) -> Error {
+    match halt {
+        Halt::Failed(error) => error,
+        Halt::Stopped => Error::Input("the request was cancelled.".into()),
+    }
+}
+
+/// The buckets that a passing run has covered, and the command that would cover this server's.
+type Verified = Option<(BTreeSet<String>, String)>;
+
+struct Worker<'m> {
+    engine: Engine<'m>,
+    replies: HashMap<RequestId, Reply>,
+    next_request: RequestId,
+    active: Arc<AtomicUsize>,
+    verified: Verified,
+}
+
+/// The thread ends when the queue has been dropped and every request is answered.
+pub fn start(
+    model: Arc<Model>,
+    target: Target,
+    shape: CacheShape,
+    verified: Verified,
+) -> Result<(Queue, JoinHandle<()>)> {
+    let ((jobs, arrivals), (report_start, started)) = (mpsc::channel(), mpsc::channel());
+    let queue = Queue { jobs, waiting: Arc::default(), active: Arc::default() };
+    let active = queue.active.clone();
+    let thread = std::thread::spawn(move || {
+        match Engine::new(&model, target, shape, Box::new(|title| tell(format!("compiling {title}")))) {
+            Err(error) => drop(report_start.send(Err(error))),
+            Ok(engine) => {
+                let mut worker =
+                    Worker { engine, replies: HashMap::new(), next_request: 0, active, verified };
+                worker.warn_of(vec![shape.bucket()]);
+                let _ = report_start.send(Ok(()));
+                worker.work(&arrivals);
+            }
+        }
+    });
+    started.recv().unwrap_or_else(|_| Err(Error::Environment("the engine did not start.".into())))?;
+    Ok((queue, thread))
+}
+
+impl Worker<'_> {
+    fn work(&mut self, arrivals: &mpsc::Receiver<Job>) {
+        let mut waiting = VecDeque::new();
+        loop {
+            if waiting.is_empty() && self.replies.is_empty() {
+                let Ok(job) = arrivals.recv() else { return };
+                waiting.push_back(job);
+            }
+            waiting.extend(arrivals.try_iter());
+            waiting.retain(|job: &Job| !job.reply.is_closed());
+            for (request, _) in self.replies.extract_if(|_, reply| reply.is_closed()) {
+                let _ = self.engine.cancel(request, &mut Unwatched(&|| false));
+            }
+            // One prefill between steps, so that a burst of prompts does not stall every stream.
+            if let Some(job) = self.engine.has_free_slot().then(|| waiting.pop_front()).flatten() {
+                self.admit(job);
+            }
+            self.active.store(self.engine.active(), Ordering::SeqCst);
+            match self.engine.step(&mut Unwatched(&|| false)) {
+                Ok(outputs) => outputs.into_iter().for_each(|output| self.deliver(output)),
+                Err(halt) => {
+                    let error = failure(halt);
+                    self.engine.reset();
+                    self.active.store(0, Ordering::SeqCst);
+                    self.replies.drain().for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, Job { prepared, reply, ticket }: Job) {
+        self.active.store(self.engine.active() + 1, Ordering::SeqCst);
+        drop(ticket);
+        self.warn_of(prepared.buckets(self.engine.shape));
+        self.next_request += 1;
+        match self.engine.admit(self.next_request, &prepared, &mut Unwatched(&|| reply.is_closed())) {
+            Ok(output) => {
+                self.replies.insert(output.request, reply);
+                self.deliver(output);
+            }
+            Err(halt) => drop(reply.send(Err(failure(halt)))),
+        }
+    }
+
+    fn deliver(&mut self, output: Output) {
+        // Before the reply, so that a client that has its answer sees its slot free.
+        self.active.store(self.engine.active(), Ordering::SeqCst);
+        let _ = self.replies.get(&output.request).map(|reply| reply.send(Ok(output)));
+        if output.finish.is_some() {
+            self.replies.remove(&output.request);
+        }
+    }
+
+    /// Once for each bucket.
+    fn warn_of(&mut self, buckets: Vec<String>) {
+        let Some((known, command)) = &mut self.verified else { return };
+        for bucket in buckets.into_iter().filter(|bucket| known.insert(bucket.clone())) {
+            tell(format!(
+                "warning: no passing run has covered the bucket {bucket}. Check it with `{command}`, and a request of that size."
+            ));
+        }
+    }
+}

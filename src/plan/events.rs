@@ -1,0 +1,50 @@
+//! What a run tells its listeners. The judge prints nothing; writers only consume these.
+
+use std::collections::BTreeMap;
+
+use super::provenance::Provenance;
+use super::{Answer, Breach, CaseReport, Coverage, PictureLayout, StageReport};
+
+/// A `case` is [`super::Plan::case`].
+pub enum Event {
+    /// What is being worked on just now.
+    Activity(String),
+    /// Kept in the report.
+    Note(String),
+    /// Kept in the report, and also shown at once.
+    Warning(String),
+    Provenance(Provenance),
+    /// Cases come in order. Their stages start as `not_run`.
+    Planned(CaseReport),
+    /// The stages of a decode step that has just begun.
+    PlanGrew {
+        case: usize,
+        stages: Vec<StageReport>,
+    },
+    /// By the suffix of a request's stages.
+    Layouts {
+        case: usize,
+        layouts: BTreeMap<String, PictureLayout>,
+    },
+    Stage {
+        case: usize,
+        report: Box<StageReport>,
+    },
+    Answer {
+        case: usize,
+        answer: Answer,
+    },
+    /// A second one for the same stage replaces the first.
+    Breach(Box<Breach>),
+    /// `reason` explains the stages that are still `not_run`.
+    CaseEnded {
+        case: usize,
+        reason: Option<String>,
+    },
+    /// Replaces any earlier one.
+    Coverage(Coverage),
+}
+
+pub trait Events {
+    fn send(&self, event: Event);
+}

@@ -1,0 +1,20 @@
+//! All that the two sides share: what a stage is, the plan of a case, the events of a run, and the
+//! traits that a system under test and a reference answer to.
+
+mod case;
+mod events;
+mod naming;
+mod port;
+pub mod provenance;
+mod reference;
+pub mod request;
+mod results;
+mod stage;
+
+pub use case::*;
+pub use events::*;
+pub use naming::*;
+pub use port::*;
+pub use reference::*;
+pub use results::*;
+pub use stage::*;

@@ -1,0 +1,133 @@
+//! What the judge needs from a reference: the live oracle, a golden, or a file.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Plan, RequestId, StageId};
+use crate::error::Result;
+use crate::tensor::{DType, Loader, Tensor};
+
+/// `|actual - reference| <= atol + rtol * |reference|`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tolerance {
+    pub atol: f64,
+    pub rtol: f64,
+}
+
+impl Tolerance {
+    pub const EXACT: Self = Self { atol: 0.0, rtol: 0.0 };
+}
+
+/// What an honest implementation adds to a stage.
+#[derive(Clone)]
+pub enum Noise {
+    /// The stage in the port's dtype, from the port's own input.
+    Baseline(Tensor),
+    /// What a baseline showed when a golden was recorded.
+    Recorded { squared_row_errors: Vec<f64>, max_absolute: f64 },
+    /// Nothing is known, so only a fixed tolerance can judge.
+    Unknown,
+}
+
+/// The reference's side of one stage.
+#[derive(Clone)]
+pub struct Expected {
+    pub stage: StageId,
+    /// The stage in higher precision, from the port's own input.
+    pub truth: Tensor,
+    pub noise: Noise,
+    /// The reference's own run, undisturbed.
+    pub chained: Option<Tensor>,
+    pub chained_truth: Option<Tensor>,
+    pub unquantised: Option<Tensor>,
+    /// One flag for each row that is padding. Those rows are zero in the tensors above.
+    pub masked_rows: Option<Tensor>,
+    /// The modules that ran since the last stage.
+    pub span: Vec<String>,
+    /// The coarsest dtype that the port computes the stage in.
+    pub dtype: Option<DType>,
+    /// The most products that a linear layer or convolution of the stage adds up.
+    pub longest_sum: usize,
+    /// Present where the truth can be read again, so that nobody need hold it.
+    pub reload: Option<Loader>,
+}
+
+impl Expected {
+    pub fn new(stage: StageId, truth: Tensor, noise: Noise) -> Self {
+        Self {
+            stage,
+            truth,
+            noise,
+            chained: None,
+            chained_truth: None,
+            unquantised: None,
+            masked_rows: None,
+            span: Vec::new(),
+            dtype: None,
+            longest_sum: 0,
+            reload: None,
+        }
+    }
+}
+
+pub struct Pair {
+    pub truth: Tensor,
+    pub baseline: Tensor,
+}
+
+/// What a port is judged against, for a list of cases.
+pub trait Reference {
+    /// One for each case.
+    fn plans(&self) -> Result<Vec<Plan>>;
+    fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>>;
+}
+
+/// One request's stages, in order. Each is computed only when it is asked for.
+pub trait Expectations {
+    fn next(&mut self) -> Result<Option<Expected>>;
+
+    /// The port's tensor for the current stage. A reference that cannot go on from it answers
+    /// with the tensor that the port must go on from.
+    fn supply(&mut self, _tensor: &Tensor) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    /// The port's next token. The answer is the token that both sides go on from.
+    fn token(&mut self, token: u32) -> Result<u32> {
+        Ok(token)
+    }
+
+    /// The current stage again, as if the port computed in f32.
+    fn in_f32(&self) -> Result<Option<Pair>> {
+        Ok(None)
+    }
+
+    /// Opens the current stage to questions, where the reference can be changed.
+    fn inquire(&self, _tensor: &Tensor) -> Result<Option<Box<dyn Inquiry>>> {
+        Ok(None)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Hypothesis {
+    pub name: String,
+    pub detail: String,
+}
+
+#[derive(Deserialize)]
+pub struct Outline {
+    pub hypotheses: Vec<Hypothesis>,
+    pub dump_next: Vec<String>,
+    pub heads: Option<usize>,
+}
+
+pub trait Inquiry {
+    fn outline(&self) -> Result<Outline>;
+    /// The stage with one thing changed, unless that brings it no nearer to the port.
+    fn evaluate(&self, hypothesis: usize) -> Result<Option<Pair>>;
+    /// The stage's inputs and weights, as the reference holds them.
+    fn materials(&self) -> Result<Vec<(String, Tensor)>>;
+    /// The values inside the stage, if it is a block.
+    fn parts(&self) -> Result<BTreeMap<String, Pair>>;
+}

@@ -1,0 +1,373 @@
+//! What a run found: the contents of `report.json`. Outside scripts read it, so fields are only ever
+//! added; `docs/reports.md` lists them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Map, Value};
+
+use super::{PictureLayout, Plan, PlannedStage, StageId};
+
+/// A number that is written as a string where it is not finite.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Num(pub f64);
+
+impl Serialize for Num {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            number if number.is_finite() => serializer.serialize_f64(number),
+            number if number.is_nan() => serializer.serialize_str("NaN"),
+            number => serializer.serialize_str(if number > 0.0 { "Infinity" } else { "-Infinity" }),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Num {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = Value::deserialize(deserializer)?;
+        let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
+        number.map(Self).ok_or_else(|| serde::de::Error::custom("expected a number"))
+    }
+}
+
+impl Num {
+    /// As in "410x its noise floor".
+    pub fn multiple(self) -> String {
+        match self.0 {
+            ratio if ratio < 10.0 => format!("{ratio:.2}x"),
+            ratio if ratio < 1e6 => format!("{ratio:.0}x"),
+            ratio => format!("{ratio:.1e}x"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    #[default]
+    Incomplete,
+}
+
+/// A verdict as a command or a gate sees it. From best to worst, so that the worst of several is
+/// their maximum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Pass,
+    /// Every breach is listed as known, and so is every stage that one left unjudged.
+    Known,
+    Incomplete,
+    /// The input was bad.
+    Refused,
+    /// The environment failed.
+    Broken,
+    /// A breach that is listed as known has stopped happening.
+    Stale,
+    Fail,
+}
+
+impl Outcome {
+    pub fn verdict(self) -> Verdict {
+        match self {
+            Self::Pass | Self::Known => Verdict::Pass,
+            Self::Stale | Self::Fail => Verdict::Fail,
+            Self::Incomplete | Self::Refused | Self::Broken => Verdict::Incomplete,
+        }
+    }
+
+    pub fn word(self) -> &'static str {
+        if self == Self::Known { "KNOWN" } else { self.verdict().word() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Pass,
+    Fail,
+    #[default]
+    NotRun,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub schema: u32,
+    pub verdict: Verdict,
+    pub family: Option<String>,
+    pub dtype: Option<String>,
+    /// What was judged against what, in a few words.
+    pub title: String,
+    /// The command that repeats the run.
+    pub command: String,
+    pub first_breach: Option<Breach>,
+    /// Under `--keep-going`, those after the first.
+    pub later_breaches: Vec<Breach>,
+    /// Why the run ended without a verdict.
+    pub error: Option<String>,
+    pub interrupted: bool,
+    /// Whether a module that no stage covers keeps the run from passing.
+    pub require_coverage: bool,
+    #[serde(flatten)]
+    pub coverage: Coverage,
+    pub notes: Vec<String>,
+    pub cases: Vec<CaseReport>,
+    /// Written from [`super::provenance::Provenance`], and read back whole whatever wrote it.
+    pub provenance: Map<String, Value>,
+}
+
+/// What a verdict does not reach.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Coverage {
+    /// Whether 16-bit stages span several blocks each, so that a pass rules out less.
+    pub coarse: bool,
+    /// The modules whose output reaches no planned stage.
+    pub uncovered: Vec<String>,
+    /// The inputs that nothing checks.
+    pub trusted: Vec<String>,
+    /// What the model can do that no case was large enough for.
+    pub unexercised: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CaseReport {
+    pub name: String,
+    pub prompt: String,
+    /// The port's new tokens. With several requests, those of the first to end.
+    pub tokens: Vec<u32>,
+    pub answers: Vec<Answer>,
+    /// By the suffix of a request's stages.
+    pub layouts: BTreeMap<String, PictureLayout>,
+    pub stages: Vec<StageReport>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StageReport {
+    pub name: String,
+    pub id: StageId,
+    pub status: Status,
+    pub own_error: Option<Num>,
+    pub noise_floor: Option<Num>,
+    pub total_error: Option<Num>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// The outermost modules that it answers for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub modules: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub statistics: Vec<Statistic>,
+    /// With the reference's chained run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cosine: Option<Num>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<GateMisses>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantisation_loss: Option<Num>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Detail>,
+}
+
+/// In multiples of the noise floor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Statistic {
+    pub name: String,
+    pub ratio: Num,
+    pub limit: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GateMisses {
+    pub misses: usize,
+    /// The reference's own chained run against its truth, under the same gate.
+    pub reference_misses: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BreachKind {
+    Function,
+    Precision,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Breach {
+    pub case: String,
+    pub stage: String,
+    /// Follows the stage's name: "is 410x its noise floor."
+    pub message: String,
+    pub flat_index: Option<usize>,
+    pub coordinates: Vec<usize>,
+    pub actual: Option<Num>,
+    pub reference: Option<Num>,
+    pub max_absolute: Option<Num>,
+    pub mismatches: Option<usize>,
+    pub elements: Option<usize>,
+    pub kind: Option<BreachKind>,
+    pub cause: Option<Cause>,
+    /// The first wrong value inside a block.
+    pub part: Option<String>,
+    pub pattern: Vec<String>,
+    pub hypotheses_tried: usize,
+    pub evidence: Vec<Evidence>,
+    /// The modules that ran since the stage before.
+    pub span: Vec<String>,
+    pub dump_next: Vec<String>,
+    pub reproducer: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cause {
+    pub name: String,
+    pub detail: String,
+    pub confirmed: bool,
+}
+
+/// A hypothesis that brought the reference nearer to the port.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    pub name: String,
+    pub detail: String,
+    pub ratio: Num,
+    pub holds: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub stage: String,
+    pub text: String,
+    pub reference_text: String,
+    pub steps: Vec<TokenStep>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TokenStep {
+    pub token: u32,
+    /// The truth's choice, and that of the reference's chained run, on the port's prefix.
+    pub reference: u32,
+    pub chained: Option<u32>,
+    /// Between the truth's two best logits.
+    pub margin: Num,
+    pub near_tie: bool,
+    pub text: String,
+    pub reference_text: String,
+}
+
+/// Levels are bytes, in base64: `16 * log10(error / floor) + 32`, and 255 where not finite.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Detail {
+    pub shape: Vec<usize>,
+    pub dtype: String,
+    pub is_sampled: bool,
+    pub worst: Vec<ElementPair>,
+    /// Elements in each half decade of levels, and last those that are not finite.
+    pub histogram: Vec<usize>,
+    pub heatmap: Option<Heatmap>,
+    pub row_levels: Option<String>,
+    pub pictures: Option<Pictures>,
+    pub integers: Option<IntegerDiff>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ElementPair {
+    pub coordinates: Vec<usize>,
+    pub actual: Num,
+    pub reference: Num,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Heatmap {
+    pub rows: usize,
+    pub columns: usize,
+    pub levels: String,
+}
+
+/// A JPEG in base64 for each view. The port's are left out where they equal the reference's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pictures {
+    pub reference: Vec<String>,
+    pub actual: Vec<String>,
+    pub difference: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IntegerDiff {
+    pub start: usize,
+    pub actual: Vec<Num>,
+    pub reference: Vec<Num>,
+}
+
+impl Report {
+    pub fn stages(&self) -> impl Iterator<Item = &StageReport> {
+        self.cases.iter().flat_map(|case| &case.stages)
+    }
+
+    pub fn count(&self, status: Status) -> usize {
+        self.stages().filter(|stage| stage.status == status).count()
+    }
+
+    pub fn breaches(&self) -> impl Iterator<Item = &Breach> {
+        self.first_breach.iter().chain(&self.later_breaches)
+    }
+}
+
+impl Verdict {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Pass => "PASS",
+            Self::Fail => "FAIL",
+            Self::Incomplete => "INCOMPLETE",
+        }
+    }
+}
+
+impl CaseReport {
+    pub fn planned(plan: &Plan) -> Self {
+        Self {
+            name: plan.name.clone(),
+            prompt: plan.prompt.clone(),
+            stages: plan.stages().map(|stage| StageReport::planned(plan, stage)).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+impl StageReport {
+    pub fn planned(plan: &Plan, stage: &PlannedStage) -> Self {
+        Self { name: plan.name_of(&stage.id), modules: stage.modules.clone(), ..Self::not_run(&stage.id) }
+    }
+
+    pub fn not_run(id: &StageId) -> Self {
+        Self { name: id.to_string(), id: id.clone(), ..Self::default() }
+    }
+
+    pub fn skip(&mut self, reason: &str) {
+        (self.status, self.reason) = (Status::NotRun, Some(reason.to_owned()));
+    }
+
+    /// The statistic that is nearest to its limit, or furthest over it.
+    pub fn tightest(&self) -> Option<&Statistic> {
+        self.statistics
+            .iter()
+            .max_by(|a, b| (a.ratio.0 / a.limit).abs().total_cmp(&(b.ratio.0 / b.limit).abs()))
+    }
+}
+
+impl Breach {
+    /// Its case and stage are left for [`Self::placed`].
+    pub fn new(message: String) -> Self {
+        Self { message, ..Self::default() }
+    }
+
+    pub fn placed(self, case: &str, stage: &str) -> Self {
+        Self { case: case.to_owned(), stage: stage.to_owned(), ..self }
+    }
+}

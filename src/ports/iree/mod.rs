@@ -1,0 +1,34 @@
+//! Parity's own ports: real inference paths on StableHLO and IREE.
+//! Nothing here knows of the oracle or the judge, and nothing is computed in Python.
+
+pub mod blocks;
+pub mod buckets;
+mod candidate;
+pub mod decoder;
+pub mod engine;
+mod executor;
+pub mod families;
+mod family_job;
+pub mod faults;
+pub mod fixture;
+pub mod floor;
+pub mod hlo;
+pub mod media;
+mod model;
+mod prefill;
+mod prepare;
+pub mod prompt;
+pub mod qualification;
+pub mod runtime;
+pub mod schedule;
+mod spec;
+pub mod stages;
+pub mod vision;
+mod weights;
+
+pub use candidate::{Options, RUNTIME};
+pub use family_job::FamilyJob;
+pub use model::Model;
+pub use prepare::Prepared;
+pub use spec::{Spec, SpecOptions, Vision};
+pub use weights::Weights;

@@ -1,0 +1,84 @@
+//! The systems under test, and the registry that `--port` chooses from. Nothing here knows of the
+//! oracle or the judge.
+
+mod adapter;
+pub mod dump;
+pub mod iree;
+pub mod recorded;
+pub mod trace;
+
+use std::path::Path;
+
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::plan::request::Request;
+use crate::plan::{Case, Events, Naming, Port, Tolerance};
+use crate::tensor::DType;
+
+/// A way to run a model.
+#[derive(Debug)]
+pub struct Runtime {
+    /// The value of `--port`.
+    pub name: &'static str,
+    /// Reads and checks all that it can without starting anything native.
+    pub read: fn(&Job<'_>) -> Result<Box<dyn Candidate>>,
+}
+
+/// The first is the default. [`trace::RUNTIME`] is chosen by `--trace`.
+pub const RUNTIMES: [&Runtime; 2] = [&iree::RUNTIME, &adapter::mlx::RUNTIME];
+
+/// What the user asked of a runtime. One that has no use for a setting refuses it.
+pub struct Job<'a> {
+    /// It may download, so a runtime reads its own files first.
+    pub open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>,
+    pub dtype: Option<DType>,
+    /// From `--prompt`, `--image` and `--video`.
+    pub request: Option<Request>,
+    /// The built-in cases that are named.
+    pub cases: &'a [String],
+    pub max_new_tokens: Option<usize>,
+    pub max_patches: Option<usize>,
+    /// From `--atol` and `--rtol`.
+    pub tolerance: Option<Tolerance>,
+    /// Whether the reference is a golden, whose tensors the port must be able to go on from.
+    pub is_replay: bool,
+    pub iree: iree::Options<'a>,
+    pub trace: Option<&'a Path>,
+    pub map: Option<&'a Path>,
+    pub weights: Option<&'a Path>,
+}
+
+/// What a report's first line says of a system under test.
+pub struct Heading {
+    pub family: String,
+    pub dtype: DType,
+    /// As in "the llava port in bf16 on IREE".
+    pub subject: String,
+    /// Goes into the name of the report's folder.
+    pub short_name: String,
+}
+
+/// A system under test that has been read, and has not started.
+pub trait Candidate {
+    fn checkpoint(&self) -> &Checkpoint;
+    fn heading(&self) -> Heading;
+
+    /// Its built-in or custom cases, for a lock file to check.
+    fn cases(&self) -> &[Case] {
+        &[]
+    }
+
+    /// Does what may take long: compiling, or running a child process. `has_time` says whether the
+    /// reference is still starting, so that work done ahead costs nothing.
+    fn start<'s>(&'s self, events: &'s dyn Events, has_time: &dyn Fn() -> bool) -> Result<Started<'s>>;
+
+    /// Every stage passed, against a reference of this origin.
+    fn passed(&self, _origin: &str) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub struct Started<'s> {
+    pub port: Box<dyn Port + 's>,
+    pub naming: Naming<'s>,
+}

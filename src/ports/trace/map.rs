@@ -1,0 +1,196 @@
+//! The map file, which adapts a dump's names and layouts to the model's.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+use std::path::Path;
+
+use serde::Deserialize;
+use unicode_normalization::UnicodeNormalization;
+
+use crate::error::{Error, Result, refuse};
+use crate::files::text::{self, wildcard_matches};
+use crate::formats::check_rank;
+use crate::tensor::{DType, Tensor};
+
+const SCHEMA: u32 = 1;
+/// In `[dtype]`, the key that stands for the KV cache.
+const CACHE: &str = "kv";
+
+type Rules<T> = BTreeMap<String, T>;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Map {
+    schema: Option<u64>,
+    ignore: Vec<String>,
+    rename: Rules<String>,
+    reshape: Rules<Vec<i64>>,
+    permute: Rules<Vec<usize>>,
+    slice: Rules<Vec<String>>,
+    dtype: Rules<String>,
+    /// By module pattern, the most specific first.
+    #[serde(skip)]
+    pub module_dtypes: Vec<(String, DType)>,
+    #[serde(skip)]
+    pub cache_dtype: Option<DType>,
+}
+
+/// A name without its `step.N.`.
+pub fn without_step(name: &str) -> &str {
+    let numbered = name.strip_prefix("step.").and_then(|rest| rest.split_once('.'));
+    numbered.filter(|(number, _)| number.parse::<u32>().is_ok()).map_or(name, |(_, rest)| rest)
+}
+
+/// The more of a pattern is spelled out, the earlier it is tried.
+fn specificity(pattern: &str) -> usize {
+    pattern.chars().filter(|&c| c != '*').count()
+}
+
+/// What each `*` stood for, and the `step.N.` that the pattern left out.
+fn matches<'n>(pattern: &str, name: &'n str) -> Option<(Vec<String>, &'n str)> {
+    // Editors differ in how they store an accent.
+    let composed = |text: &str| text.nfc().collect::<String>();
+    let (pattern, bare) = (composed(pattern.trim()), without_step(name));
+    let in_any_step = wildcard_matches(&pattern, &composed(bare))
+        .map(|captures| (captures, &name[..name.len() - bare.len()]));
+    in_any_step.or_else(|| wildcard_matches(&pattern, &composed(name)).map(|captures| (captures, "")))
+}
+
+impl Map {
+    pub fn parse(source: &str) -> Result<Self> {
+        let mut map: Self = text::parse_toml(source)?;
+        text::check_schema(map.schema.or(Some(1)), SCHEMA)?;
+        if let Some((from, to)) =
+            map.rename.iter().find(|(from, to)| to.matches('*').count() > from.matches('*').count())
+        {
+            refuse!("[rename] `{to}` has more `*` than `{from}`. Each takes what one of those stood for.");
+        }
+        for (pattern, name) in &map.dtype {
+            let dtype = DType::parse_compute(name.trim())
+                .map_err(|choices| Error::Input(format!("[dtype] `{pattern}` is `{name}`; {choices}.")))?;
+            match pattern.trim() {
+                CACHE | "kv.*" => map.cache_dtype = Some(dtype),
+                modules => map.module_dtypes.push((modules.to_owned(), dtype)),
+            }
+        }
+        map.module_dtypes.sort_by_key(|(pattern, _)| std::cmp::Reverse(specificity(pattern)));
+        Ok(map)
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&text::read(path)?).map_err(|error| error.about(path.display()))
+    }
+
+    pub fn states_dtype(&self, name: &str) -> bool {
+        self.module_dtypes.iter().any(|(pattern, _)| {
+            matches(pattern, name).is_some() || matches(&format!("{pattern}.*"), name).is_some()
+        })
+    }
+
+    /// Ignores and renames by the dump's names; then reshapes, permutes and slices by the new ones.
+    pub fn apply(
+        &self,
+        tensors: Vec<(String, Tensor)>,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<(String, Tensor)>> {
+        let (mut adapted, mut used, mut names) = (Vec::new(), HashSet::new(), HashSet::new());
+        fn rule<'m, T>(
+            rules: &'m Rules<T>,
+            name: &str,
+            used: &mut HashSet<&'m String>,
+        ) -> Option<(&'m String, &'m T)> {
+            let found = rules
+                .iter()
+                .filter(|(pattern, _)| matches(pattern, name).is_some())
+                .max_by_key(|(pattern, _)| specificity(pattern));
+            used.extend(found.map(|(pattern, _)| pattern));
+            found
+        }
+        let total = tensors.len();
+        for (mut name, mut tensor) in tensors {
+            if let Some(pattern) = self.ignore.iter().find(|pattern| matches(pattern, &name).is_some()) {
+                used.insert(pattern);
+                continue;
+            }
+            if let Some((pattern, to)) = rule(&self.rename, &name, &mut used) {
+                let (captures, step) = matches(pattern, &name).unwrap_or_default();
+                let fillers = captures.iter().map(String::as_str).take(to.matches('*').count()).chain([""]);
+                name = to
+                    .trim()
+                    .split('*')
+                    .zip(fillers)
+                    .fold(step.to_owned(), |name, (literal, filler)| name + literal + filler);
+            }
+            let (reshape, permute, slice) = (
+                rule(&self.reshape, &name, &mut used),
+                rule(&self.permute, &name, &mut used),
+                rule(&self.slice, &name, &mut used),
+            );
+            let misfit = |table: &str, tensor: &Tensor| {
+                Error::Input(format!(
+                    "the map's [{table}] does not fit `{name}`, whose shape is {:?} by then. Mend that rule.",
+                    tensor.shape()
+                ))
+            };
+            if let Some((_, shape)) = reshape {
+                check_rank(shape.len())?;
+                tensor = tensor
+                    .reshape(&resolve_shape(shape, tensor.len()).ok_or_else(|| misfit("reshape", &tensor))?);
+            }
+            if let Some((_, axes)) = permute {
+                let is_order =
+                    axes.len() == tensor.shape().len() && (0..axes.len()).all(|axis| axes.contains(&axis));
+                tensor = is_order.then(|| tensor.permute(axes)).ok_or_else(|| misfit("permute", &tensor))?;
+            }
+            for (axis, bounds) in slice.iter().flat_map(|(_, bounds)| bounds.iter().enumerate()) {
+                let range = tensor.shape().get(axis).and_then(|&length| resolve_range(bounds, length));
+                tensor = tensor.slice(axis, range.ok_or_else(|| misfit("slice", &tensor))?);
+            }
+            if !names.insert(name.clone()) {
+                refuse!("the map gives two tensors the name `{name}`. Rename or ignore one.");
+            }
+            adapted.push((name, tensor));
+        }
+        notes.extend(
+            (adapted.len() < total)
+                .then(|| format!("the map ignores {} of the {total} tensors", total - adapted.len())),
+        );
+        let patterns = self
+            .ignore
+            .iter()
+            .chain(self.rename.keys())
+            .chain(self.reshape.keys())
+            .chain(self.permute.keys())
+            .chain(self.slice.keys());
+        notes.extend(
+            patterns
+                .filter(|pattern| !used.contains(pattern))
+                .map(|pattern| format!("the map's `{pattern}` matches no tensor")),
+        );
+        Ok(adapted)
+    }
+}
+
+/// One length may be -1, for whatever is left.
+fn resolve_shape(shape: &[i64], elements: usize) -> Option<Vec<usize>> {
+    let known = shape
+        .iter()
+        .filter(|&&dim| dim != -1)
+        .try_fold(1_usize, |product, &dim| product.checked_mul(usize::try_from(dim).ok()?))?;
+    let rest = elements.checked_div(known)?;
+    let resolved: Vec<usize> = shape.iter().map(|&dim| usize::try_from(dim).unwrap_or(rest)).collect();
+    (shape.iter().filter(|&&dim| dim == -1).count() <= 1 && resolved.iter().product::<usize>() == elements)
+        .then_some(resolved)
+}
+
+/// `START:END` as Python reads it, but not past the end and not empty.
+fn resolve_range(bounds: &str, length: usize) -> Option<Range<usize>> {
+    let bound = |text: &str, default: usize| match text.trim() {
+        "" => Some(default),
+        number => number.parse::<isize>().ok().and_then(|number| {
+            if number < 0 { length.checked_add_signed(number) } else { Some(number.unsigned_abs()) }
+        }),
+    };
+    let (start, end) = bounds.split_once(':')?;
+    Some(bound(start, 0)?..bound(end, length)?).filter(|range| !range.is_empty() && range.end <= length)
+}

@@ -1,0 +1,99 @@
+//! Another port's dump, as a system under test.
+
+pub mod map;
+mod read;
+
+use std::path::{Path, PathBuf};
+
+pub use read::Trace;
+
+use super::iree::families::Family;
+use super::iree::media::decode;
+use super::recorded::Recorded;
+use super::{Candidate, Heading, Job, Runtime, Started};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, refuse};
+use crate::formats::dump::{self, Dump};
+use crate::plan::provenance::{Inputs, PortFacts, Provenance};
+use crate::plan::request::Request;
+use crate::plan::{Event, Events, Naming, Tolerance, TracedCase, TracedCases};
+use crate::tensor::Tensor;
+
+pub const RUNTIME: Runtime = Runtime { name: "trace", read };
+
+struct Traced {
+    path: PathBuf,
+    checkpoint: Checkpoint,
+    family: String,
+    case: TracedCase,
+    digest: String,
+    notes: Vec<String>,
+    weights: Option<Vec<(String, Tensor)>>,
+    tolerance: Option<Tolerance>,
+}
+
+fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
+    let path = job.trace.unwrap_or(Path::new(""));
+    let trace = Trace::read(path, job.map)?;
+    if !trace.has_outputs() && job.request.is_none() {
+        refuse!(
+            "{} holds inputs only, so there is nothing to compare. Dump some modules' outputs too.",
+            path.display()
+        );
+    }
+    job.request.iter().flat_map(Request::files).try_for_each(decode::check)?;
+    let (digest, notes) = (trace.digest.clone(), trace.notes.clone());
+    let case = trace.into_case(RUNTIME.name, job.dtype, job.request.clone())?;
+    let weights = job.weights.map(|path| Dump::open(path)?.tensors()).transpose()?;
+    let checkpoint = (job.open_checkpoint)()?;
+    checkpoint.shards()?;
+    let family =
+        Family::of(&checkpoint).map(|family| family.name.to_owned()).or_else(|_| checkpoint.model_type())?;
+    let tolerance = job.tolerance;
+    Ok(Box::new(Traced {
+        path: path.to_owned(),
+        checkpoint,
+        family,
+        case,
+        digest,
+        notes,
+        weights,
+        tolerance,
+    }))
+}
+
+/// Hands over the tensors of traces that have been read, whoever wrote them.
+pub fn replay<'s>(traces: TracedCases<'s>) -> Started<'s> {
+    let cases = traces.cases.clone();
+    let port = Recorded(move |case: usize| Ok(cases[case].tensors.iter().cloned().collect()));
+    Started { port: Box::new(port), naming: Naming::Modules(traces) }
+}
+
+impl Candidate for Traced {
+    fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    fn heading(&self) -> Heading {
+        let dtype = self.case.dtype;
+        let subject = format!("the trace {} in {dtype}", self.path.display());
+        Heading { family: self.family.clone(), dtype, subject, short_name: RUNTIME.name.into() }
+    }
+
+    fn start<'s>(&'s self, events: &'s dyn Events, _: &dyn Fn() -> bool) -> Result<Started<'s>> {
+        events.send(Event::Provenance(Provenance::Port(PortFacts::Trace {
+            name: RUNTIME.name,
+            module_dtypes: self.case.module_dtypes.iter().cloned().collect(),
+            cache_dtype: self.case.cache_dtype,
+            gate: self.tolerance,
+        })));
+        events.send(Event::Provenance(Provenance::Inputs(Inputs::Trace {
+            trace: self.digest.clone(),
+            weights: self.weights.as_deref().map(dump::digest_of),
+            request: self.case.request.as_ref().map(Request::digest),
+        })));
+        self.notes.iter().for_each(|note| events.send(Event::Warning(note.clone())));
+        let cases = std::slice::from_ref(&self.case).into();
+        Ok(replay(TracedCases { cases, weights: self.weights.as_deref().map(Into::into) }))
+    }
+}

@@ -1,0 +1,45 @@
+//! The oracle of a built-in family, which knows that family's stages.
+
+use super::Interpreter;
+use super::loaded::Loaded;
+use super::lockstep::Lockstep;
+use super::messages::{LoadFamily, OpenRequest, Passes, PlanRequest};
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::plan::{Expectations, FamilyCases, Plan, Reference, RequestId};
+
+pub struct FamilyOracle<'c> {
+    loaded: Loaded,
+    asked: FamilyCases<'c>,
+    passes: Passes,
+}
+
+impl<'c> FamilyOracle<'c> {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        asked: FamilyCases<'c>,
+        passes: Passes,
+        trust_remote_code: bool,
+    ) -> Result<Self> {
+        Interpreter::get()?.require_current()?;
+        let message = |source| LoadFamily { name: asked.family, source, max_patches: asked.max_patches };
+        Ok(Self { loaded: Loaded::new(checkpoint, trust_remote_code, message)?, asked, passes })
+    }
+
+    /// `native`, `assembled` or `remote code`.
+    pub fn origin(&self) -> &str {
+        &self.loaded.origin
+    }
+}
+
+impl Reference for FamilyOracle<'_> {
+    fn plans(&self) -> Result<Vec<Plan>> {
+        self.asked.plans(|request| self.loaded.endpoint.ask(&PlanRequest { request: request.into() }))
+    }
+
+    fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>> {
+        let request = (&self.asked.cases[plan.case].requests[request].request).into();
+        let message = OpenRequest { request, dtype: self.asked.dtype, passes: self.passes };
+        Ok(Box::new(Lockstep(self.loaded.endpoint.open(&message)?)))
+    }
+}

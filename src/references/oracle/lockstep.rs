@@ -1,0 +1,74 @@
+//! One request in the oracle, paused at each stage.
+
+use std::collections::BTreeMap;
+
+use super::endpoint::{Endpoint, Wire};
+use super::messages::{
+    Advance, AskOutline, Close, Evaluate, InF32, Inquire, Materials, Parts, Supply, Token,
+};
+use crate::error::Result;
+use crate::host::stopwatch::Work;
+use crate::plan::{Expectations, Expected, Inquiry, Noise, Outline, Pair};
+use crate::tensor::Tensor;
+
+pub struct Lockstep(pub Endpoint);
+
+impl Expectations for Lockstep {
+    fn next(&mut self) -> Result<Option<Expected>> {
+        let _timing = Work::Oracle.start();
+        let Some(arrival) = self.0.ask(&Advance {})? else { return Ok(None) };
+        let tensor = |wire: Option<Wire>| wire.map(|wire| wire.0);
+        Ok(Some(Expected {
+            chained: tensor(arrival.chained),
+            chained_truth: tensor(arrival.chained_truth),
+            unquantised: tensor(arrival.unquantised),
+            masked_rows: tensor(arrival.masked_rows),
+            span: arrival.span,
+            dtype: Some(arrival.dtype),
+            longest_sum: arrival.longest_sum,
+            ..Expected::new(arrival.stage, arrival.truth.0, Noise::Baseline(arrival.baseline.0))
+        }))
+    }
+
+    fn supply(&mut self, tensor: &Tensor) -> Result<Option<Tensor>> {
+        self.0.ask(&Supply { port: Wire(tensor.clone()) }).map(|()| None)
+    }
+
+    fn token(&mut self, token: u32) -> Result<u32> {
+        self.0.ask(&Token { token }).map(|()| token)
+    }
+
+    fn in_f32(&self) -> Result<Option<Pair>> {
+        Ok(Some(self.0.ask(&InF32 {})?.into()))
+    }
+
+    fn inquire(&self, tensor: &Tensor) -> Result<Option<Box<dyn Inquiry>>> {
+        Ok(Some(Box::new(Questions(self.0.open(&Inquire { port: Wire(tensor.clone()) })?))))
+    }
+}
+
+impl Drop for Lockstep {
+    fn drop(&mut self) {
+        let _ = self.0.ask(&Close {});
+    }
+}
+
+struct Questions(Endpoint);
+
+impl Inquiry for Questions {
+    fn outline(&self) -> Result<Outline> {
+        self.0.ask(&AskOutline {})
+    }
+
+    fn evaluate(&self, hypothesis: usize) -> Result<Option<Pair>> {
+        Ok(self.0.ask(&Evaluate { index: hypothesis })?.map(Pair::from))
+    }
+
+    fn materials(&self) -> Result<Vec<(String, Tensor)>> {
+        Ok(self.0.ask(&Materials {})?.into_iter().map(|(name, tensor)| (name, tensor.0)).collect())
+    }
+
+    fn parts(&self) -> Result<BTreeMap<String, Pair>> {
+        Ok(self.0.ask(&Parts {})?.into_iter().map(|(name, pair)| (name, pair.into())).collect())
+    }
+}

@@ -1,0 +1,250 @@
+//! All that Rust says to the oracle, and what it answers. `parity_oracle/bridge.py` has a method
+//! for each message, whose arguments are the message's fields.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::{Message, Opening, Wire};
+use crate::host::python::Versions;
+use crate::plan::request::{Picture, Request};
+use crate::plan::{Outline, Pair, RequestPlan, StageId};
+use crate::tensor::{DType, Tensor};
+
+macro_rules! answered_by {
+    ($($message:ty: $method:literal => $reply:ty;)*) => {
+        $(impl Message for $message {
+            const METHOD: &'static str = $method;
+            type Reply = $reply;
+        })*
+    };
+}
+
+answered_by! {
+    Start: "start" => Versions;
+    Origin: "origin" => String;
+    PlanRequest: "plan" => RequestPlan;
+    LayOver: "lay_over" => ();
+    Process: "process" => BTreeMap<String, Wire>;
+    Capture: "capture" => Vec<(String, Wire)>;
+    Survey: "survey" => Surveyed;
+    Advance: "advance" => Option<Arrival>;
+    Supply: "supply" => ();
+    Token: "token" => ();
+    InF32: "in_f32" => WirePair;
+    Close: "close" => ();
+    AskOutline: "outline" => Outline;
+    Evaluate: "evaluate" => Option<WirePair>;
+    Materials: "materials" => Vec<(String, Wire)>;
+    Parts: "parts" => BTreeMap<String, WirePair>;
+}
+
+macro_rules! opens_endpoint {
+    ($($message:ty: $method:literal;)*) => {
+        $(impl Opening for $message {
+            const METHOD: &'static str = $method;
+        })*
+    };
+}
+
+opens_endpoint! {
+    LoadFamily: "family";
+    LoadModel: "model";
+    OpenRequest: "session";
+    ReadTrace: "trace";
+    OpenTrace: "session";
+    Inquire: "inquire";
+}
+
+// To the root.
+
+#[derive(Serialize)]
+pub struct Start {
+    pub threads: usize,
+}
+
+#[derive(Serialize)]
+pub struct Source {
+    pub folder: String,
+    /// What the weights are stored in.
+    pub dtype: DType,
+    pub trust_remote_code: bool,
+}
+
+#[derive(Serialize)]
+pub struct LoadFamily {
+    pub name: &'static str,
+    pub source: Source,
+    pub max_patches: Option<usize>,
+}
+
+#[derive(Serialize)]
+pub struct LoadModel {
+    pub source: Source,
+}
+
+// To a loaded model.
+
+#[derive(Serialize)]
+pub struct Origin {}
+
+/// A [`Request`], with each picture as its file's bytes.
+#[derive(Serialize)]
+pub struct Asked {
+    conversation: serde_json::Value,
+    plain_conversation: serde_json::Value,
+    pictures: Vec<Wire>,
+    video: Vec<Wire>,
+    fps: f64,
+    patch_cap: Option<usize>,
+}
+
+impl From<&Request> for Asked {
+    fn from(request: &Request) -> Self {
+        let bytes = |file: &Picture| Wire(Tensor::new(&[file.bytes.len()], file.bytes.to_vec()));
+        Self {
+            conversation: request.conversation(true),
+            plain_conversation: request.conversation(false),
+            pictures: request.pictures.iter().map(bytes).collect(),
+            video: request.video.iter().flat_map(|video| &video.files).map(bytes).collect(),
+            fps: request.video.as_ref().map_or(0.0, |video| video.fps),
+            patch_cap: request.patch_cap,
+        }
+    }
+}
+
+/// Which passes run besides the truth and the baseline.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Passes {
+    pub chained: bool,
+    /// The chained run in the truth's precision, to show whether a fixed gate can be met at all.
+    pub chained_truth: bool,
+    /// The chained run on the checkpoint's own weights, where the port's lie over them.
+    pub unquantised: bool,
+}
+
+#[derive(Serialize)]
+pub struct PlanRequest {
+    pub request: Asked,
+}
+
+#[derive(Serialize)]
+pub struct OpenRequest {
+    pub request: Asked,
+    pub dtype: DType,
+    pub passes: Passes,
+}
+
+#[derive(Serialize)]
+pub struct LayOver {
+    pub name: String,
+    pub weight: Wire,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    pub request: Asked,
+    /// transformers' name for the library that resizes.
+    pub backend: &'static str,
+}
+
+#[derive(Serialize)]
+pub struct Capture {
+    pub request: Asked,
+    pub dtype: DType,
+    pub new_tokens: usize,
+}
+
+#[derive(Serialize)]
+pub struct ReadTrace {
+    pub tensors: Vec<(String, Wire)>,
+    pub dtype: DType,
+    /// By module pattern, the most specific first.
+    pub module_dtypes: Vec<(String, DType)>,
+    pub cache_dtype: Option<DType>,
+}
+
+// To a trace.
+
+#[derive(Serialize)]
+pub struct Survey {}
+
+#[derive(Deserialize)]
+pub struct Surveyed {
+    pub plan: RequestPlan,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct OpenTrace {
+    pub passes: Passes,
+}
+
+// To a session.
+
+#[derive(Serialize)]
+pub struct Advance {}
+
+/// The oracle's side of a stage. [`crate::plan::Expected`] explains the fields.
+#[derive(Deserialize)]
+pub struct Arrival {
+    pub stage: StageId,
+    pub truth: Wire,
+    pub baseline: Wire,
+    pub chained: Option<Wire>,
+    pub chained_truth: Option<Wire>,
+    pub unquantised: Option<Wire>,
+    pub masked_rows: Option<Wire>,
+    pub span: Vec<String>,
+    pub dtype: DType,
+    pub longest_sum: usize,
+}
+
+#[derive(Serialize)]
+pub struct Supply {
+    pub port: Wire,
+}
+
+#[derive(Serialize)]
+pub struct Token {
+    pub token: u32,
+}
+
+#[derive(Serialize)]
+pub struct InF32 {}
+
+#[derive(Serialize)]
+pub struct Inquire {
+    pub port: Wire,
+}
+
+#[derive(Serialize)]
+pub struct Close {}
+
+#[derive(Deserialize)]
+pub struct WirePair {
+    truth: Wire,
+    baseline: Wire,
+}
+
+impl From<WirePair> for Pair {
+    fn from(pair: WirePair) -> Self {
+        Self { truth: pair.truth.0, baseline: pair.baseline.0 }
+    }
+}
+
+// To an inquiry.
+
+#[derive(Serialize)]
+pub struct AskOutline {}
+
+#[derive(Serialize)]
+pub struct Evaluate {
+    pub index: usize,
+}
+
+#[derive(Serialize)]
+pub struct Materials {}
+
+#[derive(Serialize)]
+pub struct Parts {}

@@ -1,0 +1,16 @@
+//! Hugging Face eager, in this process through PyO3. The Python half is `oracle_py/`.
+
+mod endpoint;
+mod family;
+mod interpreter;
+mod loaded;
+mod lockstep;
+mod messages;
+mod model;
+mod traced;
+
+pub use family::FamilyOracle;
+pub use interpreter::Interpreter;
+pub use messages::Passes;
+pub use model::ModelOracle;
+pub use traced::TraceOracle;

@@ -1,0 +1,104 @@
+//! Gathers a run's events into its report.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use crate::plan::{Breach, CaseReport, Event, Events, Holds, Report, StageId, StageReport, Status};
+
+/// A report that is still being filled.
+#[derive(Default)]
+pub struct Draft {
+    pub report: Report,
+    /// Where each stage that is still open stands in its case's list.
+    places: HashMap<(usize, StageId), usize>,
+}
+
+/// Puts decode steps before their request's tokens, and says why the rest was not run.
+fn close(case: &mut CaseReport, reason: &str) {
+    case.stages.sort_by_key(|stage| (stage.id.request, stage.id.holds == Holds::Tokens));
+    for stage in case.stages.iter_mut().filter(|stage| stage.status == Status::NotRun) {
+        stage.reason.get_or_insert_with(|| reason.to_owned());
+    }
+}
+
+impl Draft {
+    pub fn new(report: Report) -> Self {
+        Self { report, places: HashMap::new() }
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        let report = &mut self.report;
+        match event {
+            Event::Activity(_) => {}
+            Event::Note(note) | Event::Warning(note) => report.notes.push(note),
+            Event::Provenance(fact) => {
+                if let Value::Object(entry) = json!(fact) {
+                    report.provenance.extend(entry);
+                }
+            }
+            Event::Coverage(coverage) => report.coverage = coverage,
+            Event::Planned(mut planned) => {
+                let (case, stages) = (report.cases.len(), std::mem::take(&mut planned.stages));
+                report.cases.push(planned);
+                self.plan(case, stages);
+            }
+            Event::PlanGrew { case, stages } => self.plan(case, stages),
+            Event::Layouts { case, layouts } => report.cases[case].layouts = layouts,
+            Event::Stage { case, report: stage } => {
+                let place = self.places[&(case, stage.id.clone())];
+                let planned = &mut report.cases[case].stages[place];
+                *planned = StageReport { modules: std::mem::take(&mut planned.modules), ..*stage };
+            }
+            Event::Answer { case, answer } => {
+                let case = &mut report.cases[case];
+                if case.answers.is_empty() {
+                    case.tokens = answer.steps.iter().map(|step| step.token).collect();
+                }
+                case.answers.push(answer);
+            }
+            Event::Breach(breach) => self.add_breach(*breach),
+            Event::CaseEnded { case, reason } => {
+                close(&mut report.cases[case], reason.as_deref().unwrap_or("the port never gave it"))
+            }
+        }
+    }
+
+    fn plan(&mut self, case: usize, stages: Vec<StageReport>) {
+        let listed = &mut self.report.cases[case].stages;
+        for stage in stages {
+            self.places.insert((case, stage.id.clone()), listed.len());
+            listed.push(stage);
+        }
+    }
+
+    fn add_breach(&mut self, breach: Breach) {
+        let report = &mut self.report;
+        let is_same = |other: &&mut Breach| other.case == breach.case && other.stage == breach.stage;
+        let is_first = report.first_breach.is_none();
+        match report.first_breach.iter_mut().chain(report.later_breaches.last_mut()).find(is_same) {
+            Some(known) => *known = breach,
+            None if is_first => report.first_breach = Some(breach),
+            None => report.later_breaches.push(breach),
+        }
+    }
+
+    /// Ends the run. The verdict stays `incomplete` until the judge gives another.
+    pub fn close(&mut self, error: Option<String>) {
+        let report = &mut self.report;
+        let reason = match (&report.first_breach, &error) {
+            (Some(breach), None) => format!("the run stopped at {} of case {}", breach.stage, breach.case),
+            _ => "the run ended before it".to_owned(),
+        };
+        report.cases.iter_mut().for_each(|case| close(case, &reason));
+        report.error = error;
+    }
+}
+
+/// For a run that writes no folder.
+impl Events for RefCell<Draft> {
+    fn send(&self, event: Event) {
+        self.borrow_mut().apply(event);
+    }
+}
