@@ -77,5 +77,5 @@ goldens: build
 
 # Pin the Python packages again, from pyproject.toml
 lock:
-    UV_SYSTEM_CERTS=1 uv pip compile --quiet pyproject.toml --extra mlx --group dev --universal --python-version 3.11 \
+    UV_SYSTEM_CERTS=1 uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
         --no-header --no-annotate -o requirements.lock
