@@ -117,22 +117,17 @@ impl Tokens {
             _ => None,
         });
         let Some((at, problem)) = problem else {
-            if self.inherited {
-                report.skip("it depends on logits that did not pass");
-            } else {
-                let ties = self.steps.iter().filter(|step| step.near_tie).count();
-                report.status = Status::Pass;
-                report.reason =
-                    (ties > 0).then(|| format!("{ties} of {} tokens differ as near-ties", self.steps.len()));
-                let share = |differing: usize| Some(Num(differing as f64 / self.steps.len() as f64));
-                let apart = self
-                    .steps
-                    .iter()
-                    .filter(|step| step.chained.is_some_and(|chained| chained != step.token))
-                    .count();
-                (report.own_error, report.noise_floor, report.total_error) =
-                    (share(ties), Some(Num(0.0)), share(apart));
-            }
+            let ties = self.steps.iter().filter(|step| step.near_tie).count();
+            let tied =
+                (ties > 0).then(|| format!("{ties} of {} tokens differ as near-ties", self.steps.len()));
+            // Wrong logits are their own stage's breach. Choosing rightly from them is all that is left.
+            let inherited = self.inherited.then(|| "chosen rightly from logits that did not pass".to_owned());
+            (report.status, report.reason) = (Status::Pass, inherited.or(tied));
+            let share = |differing: usize| Some(Num(differing as f64 / self.steps.len() as f64));
+            let is_apart = |step: &&TokenStep| step.chained.is_some_and(|chained| chained != step.token);
+            let apart = self.steps.iter().filter(is_apart).count();
+            (report.own_error, report.noise_floor, report.total_error) =
+                (share(ties), Some(Num(0.0)), share(apart));
             return (report, None);
         };
         let step = self.steps.get(at);
