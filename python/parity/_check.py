@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ._recorder import Recorder
+from parity_recorder import Recorder
 
 PathLike = str | os.PathLike[str]
 
