@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from . import products
+
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 # Converted weights are kept up to this many bytes, which spares small models the work.
 KEPT_BYTES = 1 << 28
-# A larger matrix is converted a slice at a time. For a few rows, the slice should stay in cache.
-SLICE_ELEMENTS = 1 << 19
-MANY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,9 @@ def truth_for(dtype: torch.dtype) -> Precision:
     return Precision(torch.float64, throughout=True) if dtype == torch.float32 else Precision(torch.float32)
 
 
-class _F64ForF32(TorchFunctionMode):
+class _Arithmetic(TorchFunctionMode):
+    """Sees every call to torch within a pass."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -50,15 +51,14 @@ class _F64ForF32(TorchFunctionMode):
             args = tuple(torch.float64 if arg is torch.float32 else arg for arg in args)
             if kwargs.get("dtype") is torch.float32:
                 kwargs = {**kwargs, "dtype": torch.float64}
-        return func(*args, **kwargs)
+        return products.REPLACEMENTS.get(func, func)(*args, **kwargs)
 
 
 @contextmanager
 def computing_in(precision: Precision) -> Iterator[None]:
     outer, active.precision = active.precision, precision
-    needs_mode = precision.throughout and not (outer and outer.throughout)
     try:
-        with torch.no_grad(), _F64ForF32() if needs_mode else nullcontext():
+        with torch.no_grad(), nullcontext() if outer else _Arithmetic():
             yield
     finally:
         active.precision = outer
@@ -137,18 +137,11 @@ class Weights:
             return nn.functional.embedding(input, self.source(stored)).to(current().dtype)
 
         def project(input: Tensor) -> Tensor:
-            weight, bias = self.source(stored), getattr(module, "bias", None)
-            if weight.dtype == input.dtype:
-                return nn.functional.linear(input, weight, bias)
-            elements = SLICE_ELEMENTS * (8 if input.shape[:-1].numel() >= MANY_ROWS else 1)
-            slices = weight.split(max(1, elements // stored.shape[1]))
-            biases = [None] * len(slices) if bias is None else bias.split(len(slices[0]))
-            parts = zip(slices, biases, strict=True)
-            return torch.cat([nn.functional.linear(input, part.to(input.dtype), add) for part, add in parts], dim=-1)
+            return products.linear(input, self.source(stored), getattr(module, "bias", None))
 
         if type(module) is nn.Embedding and module.max_norm is None:
             vars(module)["forward"] = embed
-        elif type(module) is nn.Linear and stored.numel() > SLICE_ELEMENTS:
+        elif type(module) is nn.Linear and stored.numel() > products.SLICE_ELEMENTS:
             vars(module)["forward"] = project
 
 
