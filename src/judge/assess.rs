@@ -249,7 +249,8 @@ impl Assessment {
         let Some(gate) = gate else { return };
         let reference_misses =
             expected.chained_truth.as_ref().map(|truth| Difference::of(chained, truth, tolerance).misses);
-        self.report.gate = Some(GateMisses { misses: total.misses, reference_misses });
+        let enforced = gate.enforced.then_some(tolerance);
+        self.report.gate = Some(GateMisses { misses: total.misses, reference_misses, enforced });
 
         let Some(first) = total.first_miss.filter(|_| gate.enforced && self.breach.is_none()) else { return };
         self.is_own = false;

@@ -209,7 +209,7 @@ impl<'a> CaseJudge<'a> {
         // Decode steps are many, so only those that fail are drawn.
         if assessment.breach.is_some() || output.id.step == 0 && self.drawn < DRAWN_STAGES {
             self.drawn += 1;
-            assessment.report.detail = Some(assessment.detail(&expected.truth));
+            assessment.report.detail = Some(assessment.detail(expected));
         }
         if let Some(breach) = &mut assessment.breach {
             breach.span.clone_from(&expected.span);

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use super::assess::Assessment;
-use crate::plan::{Detail, ElementPair, Heatmap, IntegerDiff, Num, Pictures, Status};
+use crate::plan::{Detail, ElementPair, Expected, Heatmap, IntegerDiff, Num, Pictures, Status};
 use crate::tensor::{DType, Tensor};
 
 const HEATMAP_ROWS: usize = 24;
@@ -21,7 +21,8 @@ fn level(ratio: f64) -> u8 {
 }
 
 impl Assessment {
-    pub fn detail(&self, truth: &Tensor) -> Detail {
+    pub fn detail(&self, expected: &Expected) -> Detail {
+        let truth = &expected.truth;
         let mut detail = Detail {
             shape: self.actual.shape().to_vec(),
             dtype: self.actual.dtype().name().into(),

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use crate::plan::{CaseReport, Outcome, Report, StageReport, Status};
+use crate::plan::{CaseReport, Holds, Outcome, Report, StageReport, Status};
 
 /// A gate's entry for a breach that is known. It goes by the names that its author read in a report.
 pub trait Waiver {
@@ -27,6 +27,12 @@ pub enum Shortfall<'r> {
     Stale(usize),
 }
 
+/// Tokens that arrived and did not fail are the argmax of the port's own logits. All that is open
+/// about them is those logits, which answer for themselves.
+fn follows_its_own_logits(case: &CaseReport, stage: &StageReport) -> bool {
+    stage.id.holds == Holds::Tokens && case.answers.iter().any(|answer| answer.stage == stage.name)
+}
+
 pub fn shortfall<'r>(report: &'r Report, waivers: &[&dyn Waiver]) -> Option<Shortfall<'r>> {
     let with_status = |status: Status| {
         let stages = report.cases.iter().flat_map(|case| case.stages.iter().map(move |stage| (case, stage)));
@@ -47,8 +53,9 @@ pub fn shortfall<'r>(report: &'r Report, waivers: &[&dyn Waiver]) -> Option<Shor
     }
     // A waiver excuses what a known breach left unjudged, and never a port that gave nothing.
     let breached: HashSet<&str> = with_status(Status::Fail).map(|(case, _)| case.name.as_str()).collect();
-    let is_excused =
-        |open: &(&CaseReport, &StageReport)| breached.contains(open.0.name.as_str()) && is_waived(open);
+    let is_excused = |open: &(&CaseReport, &StageReport)| {
+        breached.contains(open.0.name.as_str()) && (is_waived(open) || follows_its_own_logits(open.0, open.1))
+    };
     if let Some((case, stage)) = with_status(Status::NotRun).find(|open| !is_excused(open)) {
         return Some(Shortfall::Unjudged { case, stage });
     }

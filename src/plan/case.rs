@@ -111,6 +111,8 @@ pub struct Gaps {
 /// Where a tower's rows lie on the pictures, for the report's page to draw.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PictureLayout {
+    #[serde(default)]
+    pub request: RequestId,
     /// Frames, height and width of each picture, in patches.
     pub grids: Vec<[usize; 3]>,
     pub frames_per_patch: usize,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::provenance::Provenance;
-use super::{Answer, Breach, CaseReport, Coverage, PictureLayout, StageReport};
+use super::{Answer, Backdrop, Breach, CaseReport, Coverage, PictureLayout, StageReport};
 
 /// A `case` is [`super::Plan::case`].
 pub enum Event {
@@ -25,6 +25,10 @@ pub enum Event {
     Layouts {
         case: usize,
         layouts: BTreeMap<String, PictureLayout>,
+    },
+    Backdrop {
+        case: usize,
+        backdrop: Backdrop,
     },
     Stage {
         case: usize,

@@ -1,6 +1,7 @@
 //! All that the two sides share: what a stage is, the plan of a case, the events of a run, and the
 //! traits that a system under test and a reference answer to.
 
+mod backdrop;
 mod case;
 mod events;
 mod naming;
@@ -10,7 +11,9 @@ mod reference;
 pub mod request;
 mod results;
 mod stage;
+mod standing;
 
+pub use backdrop::*;
 pub use case::*;
 pub use events::*;
 pub use naming::*;
@@ -18,3 +21,4 @@ pub use port::*;
 pub use reference::*;
 pub use results::*;
 pub use stage::*;
+pub use standing::*;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
-use super::{PictureLayout, Plan, PlannedStage, StageId};
+use super::{Backdrop, EarlierStage, PictureLayout, Plan, PlannedStage, StageId, Standing, Tolerance};
 
 /// A number that is written as a string where it is not finite.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -78,7 +78,13 @@ impl Outcome {
     }
 
     pub fn word(self) -> &'static str {
-        if self == Self::Known { "KNOWN" } else { self.verdict().word() }
+        match self {
+            Self::Known => "KNOWN",
+            Self::Refused => "REFUSED",
+            Self::Broken => "BROKEN",
+            Self::Stale => "STALE",
+            Self::Pass | Self::Incomplete | Self::Fail => self.verdict().word(),
+        }
     }
 }
 
@@ -96,6 +102,8 @@ pub enum Status {
 pub struct Report {
     pub schema: u32,
     pub verdict: Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standing: Option<Standing>,
     pub family: Option<String>,
     pub dtype: Option<String>,
     /// What was judged against what, in a few words.
@@ -142,6 +150,8 @@ pub struct CaseReport {
     pub answers: Vec<Answer>,
     /// By the suffix of a request's stages.
     pub layouts: BTreeMap<String, PictureLayout>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub backdrops: Vec<Backdrop>,
     pub stages: Vec<StageReport>,
 }
 
@@ -172,6 +182,14 @@ pub struct StageReport {
     pub quantisation_loss: Option<Num>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<Detail>,
+    /// In a gate, the reason of the known breach that excuses it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub known: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<EarlierStage>,
+    /// Since the stage before. It is stored in `provenance`, so that equal runs have equal stages.
+    #[serde(skip)]
+    pub seconds: f64,
 }
 
 /// In multiples of the noise floor.
@@ -187,6 +205,9 @@ pub struct GateMisses {
     pub misses: usize,
     /// The reference's own chained run against its truth, under the same gate.
     pub reference_misses: Option<usize>,
+    /// Absent where the misses are only counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enforced: Option<Tolerance>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -260,18 +281,36 @@ pub struct TokenStep {
     pub reference_text: String,
 }
 
-/// Levels are bytes, in base64: `16 * log10(error / floor) + 32`, and 255 where not finite.
+/// What an element's error is measured in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scale {
+    /// Its row's noise floor.
+    #[default]
+    Floor,
+    /// `atol + rtol * |reference|`.
+    Tolerance,
+    /// Nothing: integers are equal or not.
+    Exact,
+}
+
+/// Levels are bytes, in base64: `16 * log10(error / scale) + 32`, and 255 where not finite.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Detail {
     pub shape: Vec<usize>,
     pub dtype: String,
     pub is_sampled: bool,
+    pub scale: Scale,
+    /// On the scale of a tolerance, the largest error of an element.
+    pub share_of_tolerance: Option<Num>,
     pub worst: Vec<ElementPair>,
     /// Elements in each half decade of levels, and last those that are not finite.
     pub histogram: Vec<usize>,
     pub heatmap: Option<Heatmap>,
     pub row_levels: Option<String>,
+    /// For pixels as planes, a map of each view. They follow one another in `levels`.
+    pub view_levels: Option<Heatmap>,
     pub pictures: Option<Pictures>,
     pub integers: Option<IntegerDiff>,
 }

@@ -46,6 +46,7 @@ impl Draft {
             }
             Event::PlanGrew { case, stages } => self.plan(case, stages),
             Event::Layouts { case, layouts } => report.cases[case].layouts = layouts,
+            Event::Backdrop { case, backdrop } => report.cases[case].backdrops.push(backdrop),
             Event::Stage { case, report: stage } => {
                 let place = self.places[&(case, stage.id.clone())];
                 let planned = &mut report.cases[case].stages[place];

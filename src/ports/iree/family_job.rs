@@ -9,7 +9,7 @@ use super::{Model, Prepared, SpecOptions};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::provenance::{Inputs, Provenance};
-use crate::plan::{Case, CaseRequest, Event, Events, Naming, PictureLayout};
+use crate::plan::{Backdrop, Case, CaseRequest, Event, Events, Naming, PictureLayout};
 use crate::ports::{Heading, Job};
 use crate::tensor::DType;
 
@@ -54,7 +54,7 @@ impl FamilyJob {
     }
 
     pub fn describe_layouts(&self, case: usize, events: &dyn Events) {
-        let layout = |(part, prepared): (&CaseRequest, &Prepared)| {
+        let layout = |(request, (part, prepared)): (usize, (&CaseRequest, &Prepared))| {
             let (vision, plan) = self.model.spec.vision.as_ref().zip(prepared.plan.as_ref())?;
             let video = part.request.video.as_ref().and(vision.video.as_ref());
             let packed = match &vision.tower.geometry {
@@ -62,6 +62,7 @@ impl FamilyJob {
                 Geometry::Tiles(_) => None,
             };
             let layout = PictureLayout {
+                request,
                 grids: plan.grids.iter().map(|grid| [grid.frames, grid.height, grid.width]).collect(),
                 frames_per_patch: video.map_or(1, |video| video.frames_per_patch),
                 merge: packed.map(|packed| packed.merge),
@@ -70,7 +71,20 @@ impl FamilyJob {
             };
             Some((part.suffix(), layout))
         };
-        let layouts = self.cases[case].requests.iter().zip(&self.prepared[case]).filter_map(layout).collect();
-        events.send(Event::Layouts { case, layouts });
+        let requests = self.cases[case].requests.iter().zip(&self.prepared[case]).enumerate();
+        events.send(Event::Layouts { case, layouts: requests.filter_map(layout).collect() });
+
+        let prompter = &self.model.prompter;
+        // A special token decodes to nothing, and is shown as the vocabulary has it.
+        let spell = |&id: &u32| match prompter.decode(&[id]) {
+            text if text.is_empty() => prompter.token_text(id).unwrap_or_default(),
+            text => text,
+        };
+        for (request, prepared) in self.prepared[case].iter().enumerate() {
+            if prepared.ids.len() <= Backdrop::MOST_TOKENS {
+                let tokens = vec![prepared.ids.iter().map(spell).collect()];
+                events.send(Event::Backdrop { case, backdrop: Backdrop { request, tokens, pictures: None } });
+            }
+        }
     }
 }
