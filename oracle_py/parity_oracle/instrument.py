@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from .precision import Weights
+from .routing.chooser import run_as
 
 Forward = Callable[..., Any]
 
@@ -41,12 +42,24 @@ def listening(listener: Listener | None) -> Iterator[None]:
         _active.listener = outer
 
 
-def _routed(route: str, name: str, function: Forward, inner: Forward | None = None) -> Forward:
+def _routed_module(path: str, forward: Forward) -> Forward:
+    own_code = functools.wraps(forward)(functools.partial(run_as, path, forward))
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _active.listener is None:
+            return forward(*args, **kwargs)
+        return run_as(None, _active.listener.module, path, own_code, args, kwargs)
+
+    return call
+
+
+def _routed_function(kind: str, function: Forward, inner: Forward | None = None) -> Forward:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _active.listener is None:
             return function(*args, **kwargs)
-        return getattr(_active.listener, route)(name, inner or function, args, kwargs)
+        return _active.listener.function(kind, inner or function, args, kwargs)
 
     call.__dict__["is_routed"] = True
     return call
@@ -75,7 +88,7 @@ def _route_function(owner: Any, name: str, kind: str) -> None:
     function = vars(owner)[name]
     if not hasattr(function, "is_routed"):
         inner = _in_query_slices(function) if kind == "attention" else None
-        setattr(owner, name, _routed("function", kind, function, inner))
+        setattr(owner, name, _routed_function(kind, function, inner))
 
 
 class Instrumented:
@@ -88,7 +101,7 @@ class Instrumented:
         # Wrapping `forward` puts the listener inside every hook, so that transformers' own hooks,
         # which gather hidden states, see the substituted tensor too.
         for path, module in self.modules.items():
-            module.__dict__["forward"] = _routed("module", path, module.forward)
+            module.__dict__["forward"] = _routed_module(path, module.forward)
         sources = {base.__module__ for module in self.modules.values() for base in type(module).__mro__}
         for source in filter(None, map(sys.modules.get, sources)):
             for name in list(vars(source)):

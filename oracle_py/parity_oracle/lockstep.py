@@ -9,6 +9,7 @@ from .case import CaseScript
 from .diagnosis.inquiry import Inquiry
 from .diagnosis.parts import materials, parts, to_dump_next
 from .diagnosis.replay import Change, replay
+from .routing.ledger import Counts, Settled
 from .session import Session
 from .stages import Stage
 from .wire import Endpoint
@@ -28,12 +29,19 @@ class Arrival:
     chained: Tensor | None = None
     chained_truth: Tensor | None = None
     unquantised: Tensor | None = None
+    has_choices: bool = False
 
 
 @dataclass
 class Pair:
     truth: Tensor
     baseline: Tensor
+
+
+@dataclass
+class Chosen:
+    choices: Counts
+    settled: Settled | None
 
 
 @dataclass
@@ -62,7 +70,14 @@ class Lockstep(Endpoint):
         if truth.masked_rows is not None:
             tensors = {name: tensor.masked_fill(truth.masked_rows[..., None], 0) for name, tensor in tensors.items()}
         span = self._session.span
-        return Arrival(truth.tap.stage, span, baseline.dtype, baseline.longest_sum, truth.masked_rows, **tensors)
+        arrival = Arrival(truth.tap.stage, span, baseline.dtype, baseline.longest_sum, truth.masked_rows, **tensors)  # type: ignore[arg-type]
+        arrival.has_choices = bool(self._session.routing.open)
+        return arrival
+
+    def choose_as(self, port: Tensor, near_tie: float) -> Chosen:
+        session = self._session
+        settled = session.choose_as(port, near_tie, lambda side: replay(session, Change(), is_truth=side))
+        return Chosen(session.routing.counts, settled)
 
     def supply(self, port: Tensor) -> None:
         self._session.supply(port)

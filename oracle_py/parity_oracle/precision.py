@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import products
+from .routing import chooser
 
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
@@ -38,6 +39,9 @@ def truth_for(dtype: torch.dtype) -> Precision:
     return Precision(torch.float64, throughout=True) if dtype == torch.float32 else Precision(torch.float32)
 
 
+_REPLACEMENTS = products.REPLACEMENTS | chooser.REPLACEMENTS
+
+
 class _Arithmetic(TorchFunctionMode):
     """Sees every call to torch within a pass."""
 
@@ -51,7 +55,7 @@ class _Arithmetic(TorchFunctionMode):
             args = tuple(torch.float64 if arg is torch.float32 else arg for arg in args)
             if kwargs.get("dtype") is torch.float32:
                 kwargs = {**kwargs, "dtype": torch.float64}
-        return products.REPLACEMENTS.get(func, func)(*args, **kwargs)
+        return _REPLACEMENTS.get(func, func)(*args, **kwargs)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .passes import MixedPrecision, Offer, Pass, Script
 from .precision import Precision, truth_for
+from .routing.chooser import Chooser, choosing
+from .routing.ledger import Again, Ledger, Settled
 from .stages import Stage
 
 
@@ -31,6 +33,7 @@ class Paused:
 
     def __init__(self, make: Callable[[Callable[[Offer], Tensor | None]], Pass], takes_port: bool) -> None:
         self.run = make(self._pause)
+        self.chooser: Chooser | None = None
         self._takes_port = takes_port
         self._offers: queue.SimpleQueue[Offer | BaseException | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Tensor | _ClosedError | None] = queue.SimpleQueue()
@@ -45,7 +48,8 @@ class Paused:
 
     def _main(self) -> None:
         try:
-            self.run.run()
+            with choosing(self.chooser):
+                self.run.run()
             self._offers.put(None)
         except BaseException as error:
             self._offers.put(error)
@@ -90,13 +94,19 @@ class Session:
         optional = {"chained": own, "chained_truth": truth, "unquantised": replace(own, original_weights=True)}
         self.passes = {"truth": paused(truth, True), "baseline": paused(own, True)}
         self.passes |= {name: paused(optional[name], False) for name in optional if getattr(extras, name)}
+        self.routing = Ledger()
+        self.passes["truth"].chooser, self.passes["baseline"].chooser = self.routing.truth, self.routing.baseline
 
     def advance(self) -> dict[str, Offer]:
         """Every pass's next stage. Empty when the script has ended."""
         step = self.passes["truth"].run.step_index
-        offers = {name: paused.advance(self._last_supplied) for name, paused in self.passes.items()}
+        offers = {"truth": self.passes["truth"].advance(self._last_supplied)}
+        self.routing.lead()
+        offers |= {name: run.advance(self._last_supplied) for name, run in self.passes.items() if name != "truth"}
         if step != self.passes["truth"].run.step_index and step >= 0:
             self.supplied.clear()
+            self.routing.close()
+        self.routing.enter_stage()
         self._last_supplied = None
         stages = {offer and offer.tap.stage for offer in offers.values()}
         if len(stages) != 1:
@@ -107,8 +117,24 @@ class Session:
             self.span = truth.span if truth.tap.module else truth.span or self.span
         return self.offers
 
+    def choose_as(self, port: Tensor, near_tie: float, again: Again) -> Settled | None:
+        """The current stage under the port's side of each near-tie, unless that is the truth's own."""
+        truth, baseline = self.offers["truth"], self.offers["baseline"]
+        own = Settled(truth.tensor, baseline.tensor)
+        if truth.masked_rows is not None and port.numel() == own.truth.numel():
+            padding = truth.masked_rows[..., None]
+            port = port.reshape(own.truth.shape).masked_fill(padding, 0)
+            own = Settled(own.truth.masked_fill(padding, 0), own.baseline.masked_fill(padding, 0))
+        settled = self.routing.settle(port, own, near_tie, again)
+        if settled:
+            truth.tensor, baseline.tensor = settled.truth, settled.baseline
+        return settled
+
     def supply(self, port: Tensor) -> None:
-        self._last_supplied = self.supplied[self.offers["truth"].tap.stage] = port
+        tap = self.offers["truth"].tap
+        self._last_supplied = self.supplied[tap.stage] = port
+        if tap.module and tap.select == "output":
+            self.routing.close(tap.module)
 
     def close(self) -> None:
         for paused in self.passes.values():

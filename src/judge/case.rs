@@ -3,14 +3,15 @@
 use std::collections::{HashMap, HashSet};
 
 use super::assess::{Assessment, assess};
+use super::choices::{self, Tally};
 use super::keeper::Keeper;
 use super::tokens::{Logits, Tokens};
 use super::{Judged, Settings};
 use crate::error::{Error, Result};
 use crate::files::digest;
 use crate::plan::{
-    Answer, Breach, Event, Expectations, Expected, Flow, Halt, Holds, Plan, Port, Reference, RequestId,
-    StageId, StageOutput, StageReport, StageSink, Status,
+    Answer, Breach, Choices, Event, Expectations, Expected, Flow, Halt, Holds, Plan, Port, Reference,
+    RequestId, StageId, StageOutput, StageReport, StageSink, Status,
 };
 use crate::tensor::Tensor;
 
@@ -43,6 +44,7 @@ pub struct CaseJudge<'a> {
     failed: HashSet<StageId>,
     /// Of the stages of requests that are run again.
     digests: HashMap<StageId, String>,
+    choices: Tally,
     keeper: Option<Keeper>,
     drawn: usize,
     /// Whether no earlier case had a breach.
@@ -75,6 +77,7 @@ impl<'a> CaseJudge<'a> {
             awaited: plan.stages().map(|stage| (stage.id.clone(), stage.depends.clone())).collect(),
             failed: HashSet::new(),
             digests: HashMap::new(),
+            choices: Tally::default(),
             keeper: settings.folder.map(|folder| Keeper::new(folder, &plan.name)),
             drawn: 0,
             is_run_clean,
@@ -92,6 +95,10 @@ impl<'a> CaseJudge<'a> {
             Err(Halt::Failed(error)) => return Err(error),
             Err(Halt::Stopped) | Ok(()) => {}
         }
+        self.choices
+            .note(&self.plan.name)
+            .into_iter()
+            .for_each(|note| self.settings.events.send(Event::Note(note)));
         self.settings.events.send(Event::CaseEnded { case: self.plan.case, reason: self.stopped });
         Ok(self.ended)
     }
@@ -198,8 +205,17 @@ impl<'a> CaseJudge<'a> {
         }
     }
 
-    fn assess(&mut self, output: &StageOutput<'_>, expected: &Expected, depends: &[StageId]) -> Assessment {
+    fn assess(
+        &mut self,
+        output: &StageOutput<'_>,
+        expected: &Expected,
+        choices: Option<Choices>,
+        depends: &[StageId],
+    ) -> Assessment {
         let mut assessment = assess(&output.tensor, expected, self.settings.fixed_limit);
+        if let Some(choices) = choices {
+            self.choices.judge(choices, &mut assessment);
+        }
         self.check_repeat(output, &mut assessment);
         if let Some(cause) = depends.iter().find(|stage| self.failed.contains(stage)) {
             assessment.breach = None;
@@ -260,8 +276,12 @@ impl StageSink for CaseJudge<'_> {
         if stage.holds == Holds::Tokens {
             return self.tokens(&output).map(|()| None);
         }
-        let expected = self.expect(stage)?;
-        let assessment = self.assess(&output, &expected, &depends);
+        let mut expected = self.expect(stage)?;
+        let choices = match &mut self.requests[stage.request].expectations {
+            Some(reference) => choices::settle(&mut **reference, &output.tensor, &mut expected)?,
+            None => None,
+        };
+        let assessment = self.assess(&output, &expected, choices, &depends);
         self.remember(&output, &expected, &assessment);
 
         let is_first = self.is_run_clean && !self.ended.has_breach;

@@ -76,6 +76,12 @@ impl Contract {
         relative * (energy + width as f64 * smallest_normal.powi(2))
     }
 
+    /// How many near-ties a port may decide the other way, where the baseline does so with
+    /// `baseline_flips`. Both are small counts, and a port's noise may be above the baseline's.
+    pub fn most_flips(&self, baseline_flips: usize) -> usize {
+        4 * (baseline_flips + 3)
+    }
+
     /// The default `rtol` where there is no floor.
     pub fn fixed_share(&self, dtype: DType) -> f64 {
         let at = [DType::F64, DType::F32, DType::F16, DType::Bf16].iter().position(|&float| float == dtype);

@@ -3,6 +3,7 @@
 
 mod assess;
 mod case;
+mod choices;
 pub mod contract;
 mod coverage;
 mod detail;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, RequestId, StageId};
+use super::{Choices, Plan, RequestId, StageId};
 use crate::error::Result;
 use crate::tensor::{DType, Loader, Tensor};
 
@@ -49,6 +49,8 @@ pub struct Expected {
     pub dtype: Option<DType>,
     /// The most products that a linear layer or convolution of the stage adds up.
     pub longest_sum: usize,
+    /// Whether the stage may rest on a discrete choice, such as a router's.
+    pub has_choices: bool,
     /// Present where the truth can be read again, so that nobody need hold it.
     pub reload: Option<Loader>,
 }
@@ -66,6 +68,7 @@ impl Expected {
             span: Vec::new(),
             dtype: None,
             longest_sum: 0,
+            has_choices: false,
             reload: None,
         }
     }
@@ -86,6 +89,12 @@ pub trait Reference {
 /// One request's stages, in order. Each is computed only when it is asked for.
 pub trait Expectations {
     fn next(&mut self) -> Result<Option<Expected>>;
+
+    /// The current stage under the choices that the port's tensor shows, if those are near-ties and
+    /// not the truth's own. A near-tie's margin is within `near_tie` of the baseline's largest errors.
+    fn choose_as(&mut self, _tensor: &Tensor, _near_tie: f64) -> Result<(Choices, Option<Pair>)> {
+        Ok((Choices::default(), None))
+    }
 
     /// The port's tensor for the current stage. A reference that cannot go on from it answers
     /// with the tensor that the port must go on from.

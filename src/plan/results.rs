@@ -181,6 +181,8 @@ pub struct StageReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantisation_loss: Option<Num>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub choices: Option<Choices>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<Detail>,
     /// In a gate, the reason of the known breach that excuses it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -190,6 +192,16 @@ pub struct StageReport {
     /// Since the stage before. It is stored in `provenance`, so that equal runs have equal stages.
     #[serde(skip)]
     pub seconds: f64,
+}
+
+/// A stage's discrete choices, such as a router's: one for each token that each top-k serves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Choices {
+    pub made: usize,
+    /// The near-ties that the port decided otherwise than the truth, and was judged under.
+    pub flips: usize,
+    /// Those that the baseline would have.
+    pub baseline_flips: usize,
 }
 
 /// In multiples of the noise floor.

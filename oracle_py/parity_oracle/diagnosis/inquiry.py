@@ -41,7 +41,10 @@ class Inquiry:
             baseline = replay(session, change, is_truth=False)
             if _distance(self.port, baseline) >= _distance(self.port, self.baseline):
                 return None
-            return replay(session, change, is_truth=True), baseline
+            if not session.routing.open:
+                return replay(session, change, is_truth=True), baseline
+            settled = session.routing.settle_changed(self.port, lambda side: replay(session, change, is_truth=side))
+            return settled.truth, settled.baseline
         except (RuntimeError, ValueError, IndexError, TypeError, AttributeError):
             # The change does not fit this model, so it is not what the port did.
             return None

@@ -92,7 +92,7 @@ def replay(session: Session, change: Change, *, is_truth: bool, dtype: torch.dty
         precision = session.passes["truth" if is_truth else "baseline"].run.precision
     else:
         precision = truth_for(dtype) if is_truth else Precision(dtype)
-    with ExitStack() as stack:
+    with session.routing.replaying(), ExitStack() as stack:
         for patch in change.patches:
             stack.enter_context(patch())
         tensor = _Replay(session, precision, is_truth, change, use_mixed=dtype is None and not is_truth).reach()

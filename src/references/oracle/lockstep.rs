@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use super::endpoint::{Endpoint, Wire};
 use super::messages::{
-    Advance, AskOutline, Close, Evaluate, InF32, Inquire, Materials, Parts, Supply, Token,
+    Advance, AskOutline, ChooseAs, Close, Evaluate, InF32, Inquire, Materials, Parts, Supply, Token,
 };
 use crate::error::Result;
 use crate::host::stopwatch::Work;
-use crate::plan::{Expectations, Expected, Inquiry, Noise, Outline, Pair};
+use crate::plan::{Choices, Expectations, Expected, Inquiry, Noise, Outline, Pair};
 use crate::tensor::Tensor;
 
 pub struct Lockstep(pub Endpoint);
@@ -26,8 +26,15 @@ impl Expectations for Lockstep {
             span: arrival.span,
             dtype: Some(arrival.dtype),
             longest_sum: arrival.longest_sum,
+            has_choices: arrival.has_choices,
             ..Expected::new(arrival.stage, arrival.truth.0, Noise::Baseline(arrival.baseline.0))
         }))
+    }
+
+    fn choose_as(&mut self, tensor: &Tensor, near_tie: f64) -> Result<(Choices, Option<Pair>)> {
+        let _timing = Work::Oracle.start();
+        let chosen = self.0.ask(&ChooseAs { port: Wire(tensor.clone()), near_tie })?;
+        Ok((chosen.choices, chosen.settled.map(Pair::from)))
     }
 
     fn supply(&mut self, tensor: &Tensor) -> Result<Option<Tensor>> {

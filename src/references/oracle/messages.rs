@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::{Message, Opening, Wire};
 use crate::host::python::Versions;
 use crate::plan::request::{Picture, Request};
-use crate::plan::{Outline, Pair, RequestPlan, StageId};
+use crate::plan::{Choices, Outline, Pair, RequestPlan, StageId};
 use crate::tensor::{DType, Tensor};
 
 macro_rules! answered_by {
@@ -29,6 +29,7 @@ answered_by! {
     Capture: "capture" => Vec<(String, Wire)>;
     Survey: "survey" => Surveyed;
     Advance: "advance" => Option<Arrival>;
+    ChooseAs: "choose_as" => Chosen;
     Supply: "supply" => ();
     Token: "token" => ();
     InF32: "in_f32" => WirePair;
@@ -198,6 +199,19 @@ pub struct Arrival {
     pub span: Vec<String>,
     pub dtype: DType,
     pub longest_sum: usize,
+    pub has_choices: bool,
+}
+
+#[derive(Serialize)]
+pub struct ChooseAs {
+    pub port: Wire,
+    pub near_tie: f64,
+}
+
+#[derive(Deserialize)]
+pub struct Chosen {
+    pub choices: Choices,
+    pub settled: Option<WirePair>,
 }
 
 #[derive(Serialize)]

@@ -10,8 +10,8 @@ use crate::error::{Result, refuse};
 use crate::plan::provenance::Provenance;
 use crate::plan::request::Request;
 use crate::plan::{
-    Event, Events, Expectations, Expected, Holds, Inquiry, Noise, Plan, PlannedStage, Reference, RequestId,
-    RequestPlan, Role, StageReport, Status, TracedCase,
+    Choices, Event, Events, Expectations, Expected, Holds, Inquiry, Noise, Pair, Plan, PlannedStage,
+    Reference, RequestId, RequestPlan, Role, StageReport, Status, TracedCase,
 };
 use crate::tensor::Tensor;
 
@@ -134,6 +134,10 @@ impl Expectations for InputsFirst {
     fn next(&mut self) -> Result<Option<Expected>> {
         self.in_model = self.inputs.is_empty();
         if self.in_model { self.model.next() } else { Ok(self.inputs.pop_front()) }
+    }
+
+    fn choose_as(&mut self, tensor: &Tensor, near_tie: f64) -> Result<(Choices, Option<Pair>)> {
+        self.model.choose_as(tensor, near_tie)
     }
 
     fn supply(&mut self, tensor: &Tensor) -> Result<Option<Tensor>> {

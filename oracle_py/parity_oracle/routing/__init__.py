@@ -1,0 +1,1 @@
+"""Discrete choices, such as a router's among experts, where rounding can flip a near-tie."""

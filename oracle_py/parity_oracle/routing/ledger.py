@@ -1,0 +1,150 @@
+"""A session's choices: the baseline takes the truth's, and both take the port's where those were near-ties."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .chooser import Choice, Chooser, Site, Wish, choosing, differing_rows, has_chooser
+from .search import Search
+
+# Computes the current stage again: its truth, or with False its baseline.
+Again = Callable[[bool], Tensor]
+
+# A score this low is a mask's fill, which differs between dtypes.
+MASKED = -1e30
+# The baseline's error is read from at least this many of a row's best scores.
+LEAST_SCORES = 8
+
+
+@dataclass
+class Counts:
+    """In rows of choices. A flip is a row picked otherwise than by the truth's own scores."""
+
+    made: int = 0
+    flips: int = 0
+    baseline_flips: int = 0
+
+
+@dataclass
+class Settled:
+    truth: Tensor
+    baseline: Tensor
+
+
+def _largest_error(truth: Choice, baseline: Choice) -> float:
+    count = min(truth.scores.shape[1], max(truth.own.shape[1] + 1, LEAST_SCORES))
+    best, places = truth.scores.topk(count)
+    errors = (baseline.scores.gather(1, places) - best).abs()
+    return float(errors.where(errors.isfinite() & (best > MASKED), 0).max())
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.truth, self.baseline = Chooser(), Chooser()
+        # The choices that the current stage may rest on. A router's own stage comes before its experts'.
+        self.open: list[Choice] = []
+        self.counts = Counts()
+        # Over all steps so far, since one decode step has too few scores to tell.
+        self._errors: dict[Site, float] = {}
+        self._near_tie = 0.0
+        self._flipped: dict[Site, Wish] = {}
+        self._flips_counted = 0
+
+    def lead(self) -> None:
+        """Hands the truth's new choices to the baseline, so that a flip of its own cannot raise the floor."""
+        self.baseline.leader.clear()
+        self.baseline.leader.extend(self.truth.made)
+
+    def enter_stage(self) -> None:
+        """Called when both passes stand at the next stage."""
+        self.counts = Counts()
+        if self.truth.made:
+            self.close()
+            self.open = self.truth.made
+        for truth, baseline in zip(self.truth.made, self.baseline.made, strict=False):
+            if baseline.taken is truth.taken:
+                self._errors[truth.site] = max(self._errors.get(truth.site, 0), _largest_error(truth, baseline))
+                self.counts.made += len(truth.own)
+                self.counts.baseline_flips += int(differing_rows(truth.own, baseline.own).sum())
+        self.truth.made, self.baseline.made = [], []
+
+    def close(self, module: str = "") -> None:
+        """Ends the choices within `module`, whose output is now the port's."""
+        self.open = [choice for choice in self.open if module and not choice.site.module.startswith(f"{module}.")]
+        if not self.open:
+            self._flipped, self._flips_counted = {}, 0
+
+    def _tolerances(self, choices: list[Choice]) -> dict[Site, float]:
+        measured = [choice for choice in choices if choice.site in self._errors]
+        rounded = [choice.site for choice in measured if self._errors[choice.site] or not choice.orders_equals]
+        return {site: self._near_tie * self._errors[site] for site in rounded}
+
+    def settle(self, port: Tensor, stage: Settled, near_tie: float, again: Again) -> Settled | None:
+        """The stage under the port's choices, or None if those are the truth's own."""
+        self._near_tie = near_tie
+        tolerances = self._tolerances(self.open)
+        if not tolerances or port.numel() != stage.truth.numel():
+            return None
+        if not stage.truth.is_floating_point():
+            self._flipped |= self._read_picks(port, stage.truth, tolerances)
+        else:
+            search = Search(port, stage.truth, stage.baseline, self.open, tolerances)
+            self._flipped = search.run(lambda chooser: _under(chooser, again, True))
+        if not self._flipped:
+            return None
+        settled, made = _pair(self._flipped, again)
+        sites = {choice.site for choice in self.open}
+        self.open = [choice for choice in made if choice.site in sites]
+        flips = sum(int(differing_rows(choice.own, choice.taken).sum()) for choice in self.open)
+        self.counts.flips, self._flips_counted = max(0, flips - self._flips_counted), flips
+        return settled
+
+    def _read_picks(self, port: Tensor, truth: Tensor, tolerances: dict[Site, float]) -> dict[Site, Wish]:
+        """Where the stage is a choice's own picks, the port has said what it chose."""
+        wishes = {}
+        for choice in self.open:
+            if choice.site in tolerances and torch.equal(choice.own.flatten(), truth.flatten().long()):
+                picks = port.reshape(choice.own.shape).long()
+                within = picks.clamp(0, choice.scores.shape[1] - 1)
+                is_valid = (picks == within).all(1) & (within.sort(1).values.diff() != 0).all(1)
+                if not torch.equal(picks, choice.own):
+                    wishes[choice.site] = Wish(within, is_valid, tolerances[choice.site])
+        return wishes
+
+    def replaying(self) -> AbstractContextManager[None]:
+        """A replay keeps the stage's choices wherever its own scores leave them near-ties."""
+        if has_chooser() or not self.open:
+            return nullcontext()
+        # A baseline's scores can be off by as much again as the margin that the truth allowed.
+        reach, tolerances = 2, self._tolerances(self.open)
+        wishes = {
+            choice.site: Wish(choice.taken, torch.ones(len(choice.taken), dtype=torch.bool), reach * tolerance)
+            for choice in self.open
+            if (tolerance := tolerances.get(choice.site)) is not None
+        }
+        return choosing(Chooser(wishes))
+
+    def settle_changed(self, port: Tensor, again: Again) -> Settled:
+        """The stage under a hypothesis. That moves the scores, so the port's flips are looked for anew."""
+        stage, made = _pair({}, again)
+        sites = {choice.site for choice in self.open}
+        tolerances = self._tolerances([choice for choice in made if choice.site in sites])
+        if not tolerances or port.numel() != stage.truth.numel() or not stage.truth.is_floating_point():
+            return stage
+        search = Search(port, stage.truth, stage.baseline, made, tolerances)
+        flipped = {} if search.is_wrong_throughout() else search.run(lambda chooser: _under(chooser, again, True))
+        return _pair(flipped, again)[0] if flipped else stage
+
+
+def _under(chooser: Chooser, again: Again, is_truth: bool) -> Tensor:
+    with choosing(chooser):
+        return again(is_truth)
+
+
+def _pair(wishes: dict[Site, Wish], again: Again) -> tuple[Settled, list[Choice]]:
+    chooser = Chooser(wishes)
+    truth = _under(chooser, again, True)
+    return Settled(truth, _under(Chooser(leader=chooser.made), again, False)), chooser.made
