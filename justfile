@@ -41,6 +41,7 @@ unit-tests: (_cargo "test" "--release" "--locked" "--lib" "--config" "profile.re
 # The Rust recorder, built without Python or IREE
 recorder-only:
     cargo test --locked --no-default-features --doc
+    cargo test --locked --no-default-features --test released
 
 # The page's tests drive Chromium.
 _browser:

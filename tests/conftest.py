@@ -53,3 +53,9 @@ def shared_checkpoint(tmp_path_factory):
 def checkpoint(shared_checkpoint, tmp_path):
     """A copy of a shallow fixture, which the test may change."""
     return lambda family, name="model": Path(shutil.copytree(shared_checkpoint(family), tmp_path / name))
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of what the first release stored, in the folder where the `parity` fixture runs."""
+    return Path(shutil.copytree(ROOT / "tests/released/v1", tmp_path, dirs_exist_ok=True))
