@@ -70,6 +70,10 @@ impl Manifest {
     }
 }
 
+pub fn is_finite(tensor: &Tensor) -> bool {
+    !tensor.dtype().is_float() || tensor.to_f64().iter().all(|value| value.is_finite())
+}
+
 fn read_file(folder: Option<&Path>, family: &str, file: &str) -> Result<Cow<'static, [u8]>> {
     let Some(folder) = folder else {
         let missing = || {
@@ -157,6 +161,13 @@ impl Golden {
             safetensors::parse(&(Arc::new(bytes) as Storage)).map_err(|error| error.about(&place))?;
         let tensors =
             entries.into_iter().map(|(name, tensor)| Ok((name, tensor?))).collect::<Result<Vec<_>>>()?;
+        // NaN judges nothing, and an infinite noise floor would pass anything.
+        if let Some((name, _)) = tensors.iter().find(|(_, tensor)| !is_finite(tensor)) {
+            refuse!(
+                "{name} of {place} has NaN or an infinity, so it judges nothing. Check the checkpoint's weights, \
+                 and record it again with `parity golden record --overwrite`."
+            );
+        }
         let noises: HashMap<&str, &Tensor> =
             tensors.iter().filter_map(|(name, tensor)| Some((name.strip_suffix(NOISE)?, tensor))).collect();
 

@@ -16,7 +16,7 @@ use crate::judge::{RowErrors, argmax, assess};
 use crate::plan::request::Request;
 use crate::plan::{Case, Holds, Noise, Plan, Reference, StageId, Status, Tolerance};
 use crate::ports::iree::{Model, SpecOptions};
-use crate::references::golden::{Capture, Golden, MANIFEST, Manifest, NOISE, SCHEMA};
+use crate::references::golden::{Capture, Golden, MANIFEST, Manifest, NOISE, SCHEMA, is_finite};
 use crate::references::oracle::{FamilyOracle, Interpreter, Passes};
 use crate::report::Progress;
 use crate::tensor::{DType, Tensor};
@@ -67,6 +67,9 @@ fn capture(
             }
             session.token(token)?;
         }
+    }
+    if let Some((name, _)) = tensors.iter().find(|(_, tensor)| !is_finite(tensor)) {
+        refuse!("{name} has NaN or an infinity, which a golden cannot hold. Check the checkpoint's weights.");
     }
     files::write_with(path, |out| {
         let mut packed = flate2::write::GzEncoder::new(out, flate2::Compression::default());
