@@ -24,3 +24,11 @@ pub const SLOTS: usize = 64;
 /// Instructions that a chat template may run.
 pub const TEMPLATE_STEPS: u64 = 10_000_000;
 pub const REQUEST_BODY_BYTES: usize = 32 << 20;
+pub const REQUEST_MESSAGES: usize = 4096;
+/// The members of all of a request's content lists together.
+pub const REQUEST_PARTS: usize = 4096;
+/// The JSON of one option that the server reads. A key that it ignores has no limit of its own.
+pub const REQUEST_OPTION_BYTES: usize = 64 << 10;
+pub const STOP_STRINGS: usize = 64;
+pub const STOP_BYTES: usize = 256;
+pub const TOP_LOGPROBS: usize = 20;

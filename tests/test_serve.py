@@ -109,7 +109,7 @@ def test_bad_requests_get_openais_error_shape_and_disturb_nobody(server):
     # These pictures have a header and no pixels, so only the header can have refused the first.
     assert "context of 128" in refusal(messages=messages("Hi", [png(1000, 1000, 8, 2, [])]))
     assert "cut off" in refusal(messages=messages("Hi", [png(56, 56, 8, 2, [])]), stream=True, max_tokens=1)
-    assert "lower max_tokens" in refusal(max_tokens=10**19)
+    assert "max_tokens" in refusal(max_tokens=10**30)
     assert "1048576" in refusal(messages=messages("a" * (1 << 20) + "a"))
     assert "not a chat" in refusal(content="{")
     assert "over 33554432" in refusal(413, content=" " * (33 << 20))

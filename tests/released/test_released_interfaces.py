@@ -56,8 +56,8 @@ def recorded(model, **options):
     recorder = package.Recorder()
     with recorder.attach(model=model, **options) as attached, torch.no_grad():
         assert attached is recorder
-        cache = model(input_ids=IDS).past_key_values
-        model(input_ids=IDS[:, :1], past_key_values=cache)
+        cache = model(input_ids=IDS).cache
+        model(input_ids=IDS[:, :1], cache=cache)
     return recorder
 
 

@@ -3,8 +3,9 @@
 use clap::Args;
 use serde_json::json;
 
+use super::InferenceArgs;
+use super::text::TextStream;
 use super::worker::{Unwatched, failure};
-use super::{InferenceArgs, TextStream};
 use crate::commands::options::MediaArgs;
 use crate::error::{Result, refuse};
 use crate::limits;

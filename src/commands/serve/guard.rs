@@ -62,7 +62,7 @@ impl ContextGuard {
         ))
     }
 
-    /// Sets the answer's length: what was asked for, or else all the room that is left.
+    /// Sets the answer's length: what was asked for, within the room that is left.
     pub fn admit(&self, model: &Model, prepared: &mut Prepared, asked: Option<usize>) -> Result<()> {
         let sizes =
             model.spec.vision.iter().flat_map(|vision| {
@@ -75,17 +75,17 @@ impl ContextGuard {
                 "a picture expands to {tokens} tokens, and this server takes {limit}. Send a smaller picture."
             );
         }
-        prepared.max_new_tokens = asked.unwrap_or(self.context.saturating_sub(prepared.ids.len()).max(1));
-        if prepared.context_needed() > self.context {
+        let room = self.context.saturating_sub(prepared.ids.len());
+        if room == 0 {
             refuse!(
-                "the prompt has {} tokens, {} of them for pictures, and with {} new ones it does not fit the context of {}. Send \
-                 smaller pictures or less text, or lower max_tokens.",
+                "the prompt has {} tokens, {} of them for pictures, and leaves no room in the context of {}. Send \
+                 smaller pictures or less text.",
                 prepared.ids.len(),
                 prepared.is_feature.iter().filter(|&&flag| flag).count(),
-                prepared.max_new_tokens,
                 self.context
             );
         }
+        prepared.max_new_tokens = asked.map_or(room, |asked| asked.min(room));
         Ok(())
     }
 }

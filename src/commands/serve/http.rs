@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -17,26 +18,29 @@ use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::TextStream;
+use super::answer::{Answer, Piece};
 use super::guard::ContextGuard;
 use super::openai::{Chat, Completion, error_body};
 use super::worker::{Job, Queue};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::ports::iree::Model;
-use crate::ports::iree::engine::Output;
 use crate::report::{say, tell};
 
 /// A client that stalls in mid-body would otherwise keep its place in the queue for ever.
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a draining server that has nothing left to compute waits for its clients to read and close.
+const PARTING_TIME: Duration = Duration::from_secs(5);
 
 pub struct Service {
     pub model: Arc<Model>,
     pub name: String,
+    pub end_tokens: Vec<u32>,
     pub guard: ContextGuard,
     pub queue: Queue,
     pub slots: usize,
     pub queue_limit: usize,
+    pub is_draining: fn() -> bool,
 }
 
 struct Refusal(StatusCode, String);
@@ -64,37 +68,63 @@ fn engine_lost() -> Error {
     Error::Environment("the engine has stopped. Restart the server.".into())
 }
 
-pub async fn listen(service: Service, address: SocketAddr, is_draining: fn() -> bool) -> Result<()> {
+async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+pub async fn listen(service: Service, address: SocketAddr) -> Result<()> {
+    let (is_draining, service) = (service.is_draining, Arc::new(service));
     let failed = |cause| {
         Error::Environment(format!("cannot listen on {address}: {cause}. Choose another --port or --host."))
     };
     let listener = tokio::net::TcpListener::bind(address).await.map_err(failed)?;
     let no_route = |status| async move {
-        Refusal(status, "the routes are POST /v1/chat/completions, GET /v1/models and GET /health.".into())
+        Refusal(
+            status,
+            "the routes are POST /v1/chat/completions, GET /v1/models, GET /v1/models/ID and GET /health."
+                .into(),
+        )
     };
     let routes = Router::new()
         .route("/v1/chat/completions", post(complete))
         .route("/v1/models", get(models))
+        .route("/v1/models/{*id}", get(model))
         .route("/health", get(health))
         .fallback(move || no_route(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(move || no_route(StatusCode::METHOD_NOT_ALLOWED))
-        .with_state(Arc::new(service));
+        .with_state(service.clone());
     let drain = async move {
-        while !is_draining() {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
+        until(is_draining).await;
         tell("draining: no new request is taken");
     };
     // The first call tells the signal handler that SIGTERM now drains.
     is_draining();
     say(format!("listening on http://{}\n", listener.local_addr().map_err(failed)?));
-    axum::serve(listener, routes).with_graceful_shutdown(drain).await.map_err(failed)
+    let serving = tokio::spawn(axum::serve(listener, routes).with_graceful_shutdown(drain).into_future());
+    until(|| is_draining() && service.queue.waiting() == 0 && service.queue.active() == 0).await;
+    // A connection that is still open after this has sent half a header, or does not read its answer.
+    let _ = tokio::time::timeout(PARTING_TIME, serving).await;
+    Ok(())
+}
+
+fn describe_model(service: &Service) -> Value {
+    json!({"id": service.name, "object": "model", "created": 0, "owned_by": "parity"})
 }
 
 async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(
-        json!({"object": "list", "data": [{"id": service.name, "object": "model", "created": 0, "owned_by": "parity"}]}),
-    )
+    Json(json!({"object": "list", "data": [describe_model(&service)]}))
+}
+
+async fn model(State(service): State<Arc<Service>>, id: Result<Path<String>, PathRejection>) -> Response {
+    if id.is_ok_and(|Path(id)| id == service.name) {
+        return Json(describe_model(&service)).into_response();
+    }
+    let mut body =
+        error_body(404, &format!("there is no such model. This server has only {}.", service.name));
+    body["error"]["code"] = "model_not_found".into();
+    (StatusCode::NOT_FOUND, Json(body)).into_response()
 }
 
 async fn health(State(service): State<Arc<Service>>) -> Json<Value> {
@@ -148,15 +178,20 @@ async fn complete(State(service): State<Arc<Service>>, body: Body) -> Result<Res
         )
     };
     let ticket = service.queue.ticket(service.queue_limit, service.slots).ok_or_else(full)?;
+    if (service.is_draining)() {
+        return Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down.".into()));
+    }
     let (body, shared) = (read_body(body).await?, service.clone());
     let plan = move || -> Result<_> {
         let chat = Chat::parse(&body)?;
+        drop(body);
         let mut prepared = shared.model.prepare(&chat.request)?;
         shared.guard.admit(&shared.model, &mut prepared, chat.max_tokens)?;
-        Ok((prepared, chat.stream, chat.stream_usage))
+        Ok((prepared, chat))
     };
-    let (prepared, is_streamed, with_usage) =
+    let (prepared, Chat { request, stop, preferences, stream: is_streamed, stream_usage, .. }) =
         tokio::task::spawn_blocking(plan).await.map_err(|_| engine_lost())??;
+    drop(request);
 
     let created = jiff::Timestamp::now().as_second();
     let completion = Completion {
@@ -166,52 +201,35 @@ async fn complete(State(service): State<Arc<Service>>, body: Body) -> Result<Res
         prompt_tokens: prepared.ids.len(),
         image_tokens: prepared.is_feature.iter().filter(|&&flag| flag).count(),
     };
-    let (reply, mut outputs) = mpsc::unbounded_channel();
-    service.queue.jobs.send(Job { prepared, reply, ticket }).map_err(|_| engine_lost())?;
+    let answer = Answer::new(&prepared.ids, &service.end_tokens, preferences, stop);
+    let (reply, mut arriving) = mpsc::unbounded_channel();
+    service.queue.jobs.send(Job { prepared, answer, reply, ticket }).map_err(|_| engine_lost())?;
     // The status waits for the first token, since a damaged picture shows only when it is decoded.
-    let mut output = outputs.recv().await.ok_or_else(engine_lost)??;
+    let first = arriving.recv().await.ok_or_else(engine_lost)??;
     if is_streamed {
-        return Ok(stream(service.model.clone(), completion, output, outputs, with_usage));
+        return Ok(stream(completion, first, arriving, stream_usage));
     }
-    let mut tokens = vec![output.token];
-    while output.finish.is_none() {
-        output = outputs.recv().await.ok_or_else(engine_lost)??;
-        tokens.push(output.token);
+    let mut pieces = vec![first];
+    while pieces.last().is_some_and(|piece| piece.ending.is_none()) {
+        pieces.push(arriving.recv().await.ok_or_else(engine_lost)??);
     }
-    Ok(Json(completion.whole(&service.model.prompter.decode(&tokens), output.finish, tokens.len()))
-        .into_response())
+    Ok(([(header::CONTENT_TYPE, "application/json")], completion.whole(&pieces)).into_response())
 }
 
 fn stream(
-    model: Arc<Model>,
     completion: Completion,
-    first: Output,
-    rest: mpsc::UnboundedReceiver<Result<Output>>,
+    first: Piece,
+    rest: mpsc::UnboundedReceiver<Result<Piece>>,
     with_usage: bool,
 ) -> Response {
-    let mut text = TextStream::default();
-    let events = tokio_stream::once(Ok(first)).chain(UnboundedReceiverStream::new(rest)).map(move |output| {
-        let mut messages = Vec::new();
-        match output {
-            Err(error) => messages.push(error_body(500, &error.to_string()).to_string()),
-            Ok(Output { token, finish, .. }) => {
-                messages.extend(text.tokens.is_empty().then(|| {
-                    completion.chunk(json!({"role": "assistant", "content": ""}), None).to_string()
-                }));
-                messages.push(
-                    completion
-                        .chunk(json!({"content": text.push(&model.prompter, token, finish.is_some())}), None)
-                        .to_string(),
-                );
-                if finish.is_some() {
-                    messages.push(completion.chunk(json!({}), finish).to_string());
-                    messages
-                        .extend(with_usage.then(|| completion.usage_chunk(text.tokens.len()).to_string()));
-                    messages.push("[DONE]".into());
-                }
-            }
-        }
-        Ok::<_, Infallible>(messages.iter().map(|message| format!("data: {message}\n\n")).collect::<String>())
+    let mut count = 0;
+    let events = tokio_stream::once(Ok(first)).chain(UnboundedReceiverStream::new(rest)).map(move |piece| {
+        count += 1;
+        let events = match piece {
+            Ok(piece) => completion.events(piece, count, with_usage),
+            Err(error) => vec![error_body(500, &error.to_string()).to_string()],
+        };
+        Ok::<_, Infallible>(events.iter().map(|event| format!("data: {event}\n\n")).collect::<String>())
     });
     (
         [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")],

@@ -1,9 +1,12 @@
 //! The inference path in service: `parity generate` and `parity serve`, on the engine that `run` verifies.
 
+mod answer;
+mod choice;
 pub mod generate;
 mod guard;
 mod http;
 pub mod openai;
+mod text;
 pub mod timing;
 mod worker;
 
@@ -19,7 +22,6 @@ use crate::files::text::shell_word;
 use crate::limits;
 use crate::ports::iree::Model;
 use crate::ports::iree::decoder::CacheShape;
-use crate::ports::iree::prompt::Prompter;
 use crate::ports::iree::qualification::Qualification;
 use crate::report::tell;
 
@@ -86,7 +88,9 @@ impl InferenceArgs {
 
 /// `is_draining` turns true when no new request may be taken.
 pub fn serve(args: &ServeArgs, is_draining: fn() -> bool) -> Result<()> {
-    let (checkpoint, model, record) = args.inference.load()?;
+    let (checkpoint, mut model, record) = args.inference.load()?;
+    // Each request says what ends it, so the engine stops only at a length.
+    let end_tokens = std::mem::take(&mut model.prompter.end_tokens);
     let guard = guard::ContextGuard::new(&model, args.context, args.max_image_tokens)?;
     guard.advice(&model).into_iter().for_each(|advice| tell(format!("warning: {advice}")));
     let (model, shape) = (Arc::new(model), CacheShape { slots: args.slots, context: args.context });
@@ -102,33 +106,17 @@ pub fn serve(args: &ServeArgs, is_draining: fn() -> bool) -> Result<()> {
     let service = http::Service {
         model,
         name: checkpoint.label.clone(),
+        end_tokens,
         guard,
         queue,
         slots: args.slots,
         queue_limit: args.queue,
+        is_draining,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build();
     let runtime =
         runtime.map_err(|cause| Error::Environment(format!("cannot start the server: {cause}.")))?;
-    runtime.block_on(http::listen(service, SocketAddr::new(args.host, args.port), is_draining))?;
+    runtime.block_on(http::listen(service, SocketAddr::new(args.host, args.port)))?;
     drop(runtime);
     worker.join().map_err(|_| Error::Environment("the engine stopped unexpectedly.".into()))
-}
-
-/// Gives an answer's text as its tokens arrive. A character may span several tokens.
-#[derive(Default)]
-struct TextStream {
-    tokens: Vec<u32>,
-    sent: String,
-}
-
-impl TextStream {
-    fn push(&mut self, prompter: &Prompter, token: u32, is_last: bool) -> String {
-        self.tokens.push(token);
-        let text = prompter.decode(&self.tokens);
-        let settled = if is_last { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
-        let new = settled.strip_prefix(self.sent.as_str()).unwrap_or_default().to_owned();
-        self.sent += &new;
-        new
-    }
 }

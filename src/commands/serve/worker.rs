@@ -7,8 +7,9 @@ use std::thread::JoinHandle;
 
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::answer::{Answer, Piece};
 use crate::error::{Error, Result};
-use crate::plan::{Flow, Halt, RequestId, StageOutput, StageSink};
+use crate::plan::{Flow, Halt, Holds, RequestId, StageOutput, StageSink};
 use crate::ports::iree::decoder::CacheShape;
 use crate::ports::iree::engine::{Engine, Output};
 use crate::ports::iree::runtime::Target;
@@ -17,13 +18,14 @@ use crate::report::tell;
 use crate::tensor::Tensor;
 
 /// Dropping the other end cancels the request.
-pub type Reply = UnboundedSender<Result<Output>>;
+pub type Reply = UnboundedSender<Result<Piece>>;
 
 /// A place in the queue, given back when dropped.
 pub struct Ticket(Arc<AtomicUsize>);
 
 pub struct Job {
     pub prepared: Prepared,
+    pub answer: Answer,
     pub reply: Reply,
     pub ticket: Ticket,
 }
@@ -69,6 +71,40 @@ impl StageSink for Unwatched<'_> {
     }
 }
 
+struct Client {
+    answer: Answer,
+    reply: Reply,
+}
+
+/// The requests in the engine. It hands each its logits, if it needs them, and takes its choice.
+#[derive(Default)]
+struct Clients {
+    by_request: HashMap<RequestId, Client>,
+    /// A prefill is one request's alone, so it can be stopped between stages.
+    in_prefill: bool,
+}
+
+impl StageSink for Clients {
+    fn stage(&mut self, output: StageOutput<'_>) -> Flow<Option<Tensor>> {
+        if let (Holds::Logits, Some(client)) = (&output.id.holds, self.by_request.get_mut(&output.id.request))
+        {
+            client.answer.logits = Some(output.tensor.to_f64());
+        }
+        Ok(None)
+    }
+
+    fn token(&mut self, request: RequestId, token: u32) -> Flow<u32> {
+        Ok(self.by_request.get(&request).and_then(|client| client.answer.choose()).unwrap_or(token))
+    }
+
+    fn wants(&mut self, request: RequestId) -> Flow<bool> {
+        match self.by_request.get(&request) {
+            Some(client) if self.in_prefill && client.reply.is_closed() => Err(Halt::Stopped),
+            client => Ok(client.is_some_and(|client| client.answer.needs_logits())),
+        }
+    }
+}
+
 pub fn failure(halt: Halt) -> Error {
     match halt {
         Halt::Failed(error) => error,
@@ -81,7 +117,7 @@ type Verified = Option<(BTreeSet<String>, String)>;
 
 struct Worker<'m> {
     engine: Engine<'m>,
-    replies: HashMap<RequestId, Reply>,
+    clients: Clients,
     next_request: RequestId,
     active: Arc<AtomicUsize>,
     verified: Verified,
@@ -102,7 +138,7 @@ pub fn start(
             Err(error) => drop(report_start.send(Err(error))),
             Ok(engine) => {
                 let mut worker =
-                    Worker { engine, replies: HashMap::new(), next_request: 0, active, verified };
+                    Worker { engine, clients: Clients::default(), next_request: 0, active, verified };
                 worker.warn_of(vec![shape.bucket()]);
                 let _ = report_start.send(Ok(()));
                 worker.work(&arrivals);
@@ -117,13 +153,13 @@ impl Worker<'_> {
     fn work(&mut self, arrivals: &mpsc::Receiver<Job>) {
         let mut waiting = VecDeque::new();
         loop {
-            if waiting.is_empty() && self.replies.is_empty() {
+            if waiting.is_empty() && self.clients.by_request.is_empty() {
                 let Ok(job) = arrivals.recv() else { return };
                 waiting.push_back(job);
             }
             waiting.extend(arrivals.try_iter());
             waiting.retain(|job: &Job| !job.reply.is_closed());
-            for (request, _) in self.replies.extract_if(|_, reply| reply.is_closed()) {
+            for (request, _) in self.clients.by_request.extract_if(|_, client| client.reply.is_closed()) {
                 let _ = self.engine.cancel(request, &mut Unwatched(&|| false));
             }
             // One prefill between steps, so that a burst of prompts does not stall every stream.
@@ -131,38 +167,51 @@ impl Worker<'_> {
                 self.admit(job);
             }
             self.active.store(self.engine.active(), Ordering::SeqCst);
-            match self.engine.step(&mut Unwatched(&|| false)) {
+            match self.engine.step(&mut self.clients) {
                 Ok(outputs) => outputs.into_iter().for_each(|output| self.deliver(output)),
                 Err(halt) => {
                     let error = failure(halt);
                     self.engine.reset();
                     self.active.store(0, Ordering::SeqCst);
-                    self.replies.drain().for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+                    for (_, client) in self.clients.by_request.drain() {
+                        let _ = client.reply.send(Err(error.clone()));
+                    }
                 }
             }
         }
     }
 
-    fn admit(&mut self, Job { prepared, reply, ticket }: Job) {
+    fn admit(&mut self, Job { prepared, answer, reply, ticket }: Job) {
         self.active.store(self.engine.active() + 1, Ordering::SeqCst);
         drop(ticket);
         self.warn_of(prepared.buckets(self.engine.shape));
         self.next_request += 1;
-        match self.engine.admit(self.next_request, &prepared, &mut Unwatched(&|| reply.is_closed())) {
-            Ok(output) => {
-                self.replies.insert(output.request, reply);
-                self.deliver(output);
+        self.clients.by_request.insert(self.next_request, Client { answer, reply });
+        self.clients.in_prefill = true;
+        let admitted = self.engine.admit(self.next_request, &prepared, &mut self.clients);
+        self.clients.in_prefill = false;
+        match admitted {
+            Ok(output) => self.deliver(output),
+            Err(halt) => {
+                if let Some(client) = self.clients.by_request.remove(&self.next_request) {
+                    let _ = client.reply.send(Err(failure(halt)));
+                }
             }
-            Err(halt) => drop(reply.send(Err(failure(halt)))),
         }
     }
 
-    fn deliver(&mut self, output: Output) {
+    fn deliver(&mut self, Output { request, token, finish }: Output) {
+        let Some(client) = self.clients.by_request.get_mut(&request) else { return };
+        let piece = client.answer.push(&self.engine.model.prompter, token, finish.is_some());
+        let has_ended = piece.ending.is_some();
+        if has_ended {
+            let _ = self.engine.cancel(request, &mut Unwatched(&|| false));
+        }
         // Before the reply, so that a client that has its answer sees its slot free.
         self.active.store(self.engine.active(), Ordering::SeqCst);
-        let _ = self.replies.get(&output.request).map(|reply| reply.send(Ok(output)));
-        if output.finish.is_some() {
-            self.replies.remove(&output.request);
+        let _ = client.reply.send(Ok(piece));
+        if has_ended {
+            self.clients.by_request.remove(&request);
         }
     }
 
