@@ -16,6 +16,14 @@ from torch import Tensor
 
 from .precision import DTYPES
 
+# A port may store a tensor, such as its cache, in a dtype that nothing computes in.
+_NAMED_DTYPES = DTYPES | {
+    "f8e4m3": torch.float8_e4m3fn,
+    "f8e4m3fnuz": torch.float8_e4m3fnuz,
+    "f8e5m2": torch.float8_e5m2,
+    "f8e5m2fnuz": torch.float8_e5m2fnuz,
+}
+
 
 class Offered(Protocol):
     """A tensor that Rust holds, and copies only when it is read."""
@@ -35,7 +43,7 @@ def read(offered: Offered) -> Tensor:
 
 def _buffer(tensor: Tensor) -> tuple[str, list[int], Any]:
     # A one-element tensor counts as contiguous whatever its stride.
-    flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
     return str(tensor.dtype).removeprefix("torch."), list(tensor.shape), flat.view(torch.uint8).numpy()
 
 
@@ -65,7 +73,7 @@ def _decode(kind: Any, value: Any, tensors: list[Offered]) -> Any:
     if kind is bytes:
         return tensors[value].bytes().tobytes()
     if kind is torch.dtype:
-        return DTYPES[value]
+        return _NAMED_DTYPES[value]
     return value if kind is Any else kind(value)
 
 
@@ -84,7 +92,7 @@ class Endpoint:
                 buffers.append(_buffer(value))
                 return len(buffers) - 1
             if isinstance(value, torch.dtype):
-                return next(name for name, dtype in DTYPES.items() if dtype == value)
+                return next(name for name, dtype in _NAMED_DTYPES.items() if dtype == value)
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
         return json.dumps(reply, default=encode), buffers

@@ -58,7 +58,7 @@ fn entry(folder: &Path, name: &str, array: Value) -> Result<Entry> {
                 path.display()
             );
         }
-        Tensor::view(dtype, &array.shape, storage.clone(), 0..bytes.len())
+        Tensor::stored(dtype, &array.shape, storage.clone(), 0..bytes.len())
             .map_err(|error| error.about(path.display()))
     }))
 }

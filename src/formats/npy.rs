@@ -11,7 +11,7 @@ use crate::tensor::{DType, Storage, Tensor};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
-const CODES: [(&str, DType); 15] = [
+const CODES: [(&str, DType); 19] = [
     ("b1", DType::Bool),
     ("u1", DType::U8),
     ("i1", DType::I8),
@@ -24,6 +24,10 @@ const CODES: [(&str, DType); 15] = [
     ("f2", DType::F16),
     ("f4", DType::F32),
     ("f8", DType::F64),
+    ("c8", DType::C64),
+    ("c16", DType::C128),
+    ("f1", DType::F8E5M2),
+    ("V1", DType::F8E4M3),
     ("V2", DType::Bf16),
     ("bfloat16", DType::Bf16),
     ("?", DType::Bool),
@@ -101,13 +105,17 @@ pub fn parse(storage: &Storage, range: Range<usize>) -> Result<Tensor> {
     if fortran_order {
         shape.reverse();
     }
-    let mut tensor = Tensor::view(dtype, &shape, storage.clone(), range.start + length..range.end)?;
+    let mut tensor = Tensor::stored(dtype, &shape, storage.clone(), range.start + length..range.end)?;
     if big_endian {
         let mut swapped = tensor.bytes().to_vec();
         swapped.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
-        tensor = Tensor::from_bytes(dtype, &shape, swapped)?;
+        tensor = Tensor::from_bytes(dtype, tensor.shape(), swapped)?;
     }
-    Ok(if fortran_order { tensor.permute(&(0..shape.len()).rev().collect::<Vec<_>>()) } else { tensor })
+    if fortran_order {
+        let parts = shape.len()..tensor.shape().len();
+        tensor = tensor.permute(&(0..shape.len()).rev().chain(parts).collect::<Vec<_>>());
+    }
+    Ok(tensor)
 }
 
 pub fn read(path: &Path) -> Result<Tensor> {

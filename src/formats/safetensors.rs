@@ -14,7 +14,7 @@ pub const SCHEMA_KEY: &str = "parity.schema";
 pub const ORDER_KEY: &str = "parity.order";
 pub const TRACE_SCHEMA: u32 = 1;
 
-const DTYPES: [(DType, Dtype); 13] = [
+const DTYPES: [(DType, Dtype); 19] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
     (DType::I8, Dtype::I8),
@@ -28,6 +28,12 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::Bf16, Dtype::BF16),
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
+    (DType::F8E4M3, Dtype::F8_E4M3),
+    (DType::F8E4M3Fnuz, Dtype::F8_E4M3FNUZ),
+    (DType::F8E5M2, Dtype::F8_E5M2),
+    (DType::F8E5M2Fnuz, Dtype::F8_E5M2FNUZ),
+    (DType::F8E8M0, Dtype::F8_E8M0),
+    (DType::C64, Dtype::C64),
 ];
 
 /// Writes the header for tensors that will follow in this order. The library's writer sorts its
@@ -41,6 +47,11 @@ pub fn write_header<'a>(
     let mut offset = 0;
     for (name, dtype, shape) in tensors {
         let end = offset + shape.iter().product::<usize>() * dtype.size();
+        // The format has no complex128, so its parts are written as the real numbers that they are.
+        let (dtype, shape) = match (dtype, shape.split_last()) {
+            (DType::C64, Some((2, numbers))) => (dtype, numbers),
+            _ => (dtype.real(), shape),
+        };
         let entry = json!({"dtype": DTYPES[dtype as usize].1, "shape": shape, "data_offsets": [offset, end]});
         header.insert(name.to_owned(), entry);
         offset = end;
@@ -62,7 +73,10 @@ pub fn write_to<S: AsRef<str>>(out: &mut dyn Write, tensors: &[(S, Tensor)]) -> 
         BTreeMap::from([(SCHEMA_KEY, TRACE_SCHEMA.to_string()), (ORDER_KEY, json!(order).to_string())]);
     // Widest first keeps every tensor aligned.
     let mut sorted: Vec<_> = tensors.iter().collect();
-    sorted.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size()));
+    sorted.sort_by_key(|(_, tensor)| {
+        let dtype = tensor.dtype();
+        std::cmp::Reverse(if dtype.is_complex() { 8 } else { dtype.size() })
+    });
     write_header(
         out,
         sorted.iter().map(|(name, tensor)| (name.as_ref(), tensor.dtype(), tensor.shape())),
@@ -114,7 +128,7 @@ mod reading {
             check_rank(info.shape.len())?;
             let range = 8 + header + info.data_offsets.0..8 + header + info.data_offsets.1;
             let tensor = match DTYPES.iter().find(|(_, stored)| *stored == info.dtype) {
-                Some((dtype, _)) => Tensor::view(*dtype, &info.shape, storage.clone(), range),
+                Some((dtype, _)) => Tensor::stored(*dtype, &info.shape, storage.clone(), range),
                 None => {
                     Err(Error::Input(format!("`{name}` is {:?}. Store it as f32, f16 or bf16.", info.dtype)))
                 }

@@ -19,10 +19,19 @@ pub enum DType {
     Bf16,
     F32,
     F64,
+    F8E4M3,
+    F8E4M3Fnuz,
+    F8E5M2,
+    F8E5M2Fnuz,
+    F8E8M0,
+    /// A complex tensor has one more axis in parity than outside it, for the real and the imaginary
+    /// part. Its elements are those parts, so it is judged as any other float tensor is.
+    C64,
+    C128,
 }
 
 /// Each dtype with its short name and numpy's.
-const NAMES: [(DType, &str, &str); 13] = [
+const NAMES: [(DType, &str, &str); 20] = [
     (DType::Bool, "bool", "bool"),
     (DType::U8, "u8", "uint8"),
     (DType::I8, "i8", "int8"),
@@ -36,36 +45,60 @@ const NAMES: [(DType, &str, &str); 13] = [
     (DType::Bf16, "bf16", "bfloat16"),
     (DType::F32, "f32", "float32"),
     (DType::F64, "f64", "float64"),
+    (DType::F8E4M3, "f8e4m3", "float8_e4m3fn"),
+    (DType::F8E4M3Fnuz, "f8e4m3fnuz", "float8_e4m3fnuz"),
+    (DType::F8E5M2, "f8e5m2", "float8_e5m2"),
+    (DType::F8E5M2Fnuz, "f8e5m2fnuz", "float8_e5m2fnuz"),
+    (DType::F8E8M0, "f8e8m0", "float8_e8m0fnu"),
+    (DType::C64, "c64", "complex64"),
+    (DType::C128, "c128", "complex128"),
 ];
 
 impl DType {
     pub fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 | Self::I8 => 1,
+            Self::F8E4M3 | Self::F8E4M3Fnuz | Self::F8E5M2 | Self::F8E5M2Fnuz | Self::F8E8M0 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
-            Self::U32 | Self::I32 | Self::F32 => 4,
-            Self::U64 | Self::I64 | Self::F64 => 8,
+            Self::U32 | Self::I32 | Self::F32 | Self::C64 => 4,
+            Self::U64 | Self::I64 | Self::F64 | Self::C128 => 8,
         }
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+        self.unit_roundoff() > 0.0
+    }
+
+    pub fn is_complex(self) -> bool {
+        self.real() != self
+    }
+
+    /// The dtype of a complex number's parts. Any other dtype is its own.
+    pub fn real(self) -> Self {
+        match self {
+            Self::C64 => Self::F32,
+            Self::C128 => Self::F64,
+            other => other,
+        }
     }
 
     /// Half the gap between 1 and the next number.
     pub fn unit_roundoff(self) -> f64 {
         match self {
+            Self::F8E8M0 => 2_f64.powi(-1),
+            Self::F8E5M2 | Self::F8E5M2Fnuz => 2_f64.powi(-3),
+            Self::F8E4M3 | Self::F8E4M3Fnuz => 2_f64.powi(-4),
             Self::Bf16 => 2_f64.powi(-8),
             Self::F16 => 2_f64.powi(-11),
-            Self::F32 => 2_f64.powi(-24),
-            Self::F64 => 2_f64.powi(-53),
+            Self::F32 | Self::C64 => 2_f64.powi(-24),
+            Self::F64 | Self::C128 => 2_f64.powi(-53),
             _ => 0.0,
         }
     }
 
-    /// Whichever rounds more.
+    /// Whichever rounds more. It is never complex.
     pub fn coarser(self, other: Self) -> Self {
-        if self.unit_roundoff() >= other.unit_roundoff() { self } else { other }
+        if self.unit_roundoff() >= other.unit_roundoff() { self.real() } else { other.real() }
     }
 
     pub fn name(self) -> &'static str {
@@ -85,7 +118,7 @@ impl DType {
     /// One of the types that a port may compute in.
     pub fn parse_compute(name: &str) -> Result<Self, String> {
         Self::parse(name)
-            .filter(|dtype| dtype.is_float() && *dtype != Self::F64)
+            .filter(|dtype| matches!(dtype, Self::F32 | Self::Bf16 | Self::F16))
             .ok_or_else(|| "the choices are f32, bf16 and f16".to_owned())
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 use ndarray::{ArrayViewD, Axis, IxDyn, Slice};
 
-use super::{DType, Tensor, dtype::aligned};
+use super::{DType, Tensor, dtype::aligned, float8};
 
 impl Tensor {
     pub fn indexes(shape: &[usize], values: impl IntoIterator<Item = usize>) -> Self {
@@ -33,9 +33,10 @@ impl Tensor {
         self.range.len() / self.dtype.size()
     }
 
-    /// The length of a row: the last axis.
+    /// The length of a row: the last axis, with both parts of each complex number.
     pub fn width(&self) -> usize {
-        self.shape.last().copied().unwrap_or(1).max(1)
+        let (dtype, shape) = self.as_stored();
+        shape.last().copied().unwrap_or(1).max(1) * if dtype.is_complex() { 2 } else { 1 }
     }
 
     pub fn coordinates(&self, mut flat: usize) -> Vec<usize> {
@@ -69,8 +70,12 @@ impl Tensor {
             DType::I64 => widen!(i64, |value| value as f64),
             DType::F16 => half::slice::HalfFloatSliceExt::convert_to_f64_slice(&*aligned::<f16>(bytes), out),
             DType::Bf16 => widen!(u16, |bits| f64::from(f32::from_bits(u32::from(bits) << 16))),
-            DType::F32 => widen!(f32, f64::from),
-            DType::F64 => widen!(f64, |value| value),
+            DType::F32 | DType::C64 => widen!(f32, f64::from),
+            DType::F64 | DType::C128 => widen!(f64, |value| value),
+            DType::F8E4M3 | DType::F8E4M3Fnuz | DType::F8E5M2 | DType::F8E5M2Fnuz | DType::F8E8M0 => {
+                let table = float8::table(self.dtype);
+                widen!(u8, |bits| table[usize::from(bits)])
+            }
         }
     }
 
@@ -107,6 +112,8 @@ impl Tensor {
             DType::Bf16 => Self::new(&self.shape, wide.map(|value| bf16::from_f32(value as f32)).collect()),
             DType::F32 => Self::new(&self.shape, wide.map(|value| value as f32).collect()),
             DType::F64 => Self::new(&self.shape, wide.collect()),
+            DType::C64 | DType::C128 => Self { dtype, ..self.cast(dtype.real()) },
+            _ if dtype.is_float() => Self::sized(dtype, &self.shape, float8::round(dtype, wide)),
             _ => unreachable!("only floats are cast"),
         }
     }

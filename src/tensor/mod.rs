@@ -2,6 +2,8 @@
 
 mod dtype;
 #[cfg(feature = "harness")]
+mod float8;
+#[cfg(feature = "harness")]
 mod layout;
 
 use std::borrow::Cow;
@@ -53,6 +55,21 @@ impl Tensor {
             );
         }
         Ok(Self { dtype, shape: shape.to_vec(), storage, range })
+    }
+
+    /// As [`Self::view`], from the shape that a file or Python gives, where a complex number is one element.
+    pub fn stored(dtype: DType, shape: &[usize], storage: Storage, range: Range<usize>) -> Result<Self> {
+        let parts: &[usize] = if dtype.is_complex() { &[2] } else { &[] };
+        Self::view(dtype, &[shape, parts].concat(), storage, range)
+    }
+
+    /// The dtype and shape that files and Python know it by. Once a map has moved the axis of a
+    /// complex tensor's parts, they are plain real numbers.
+    pub fn as_stored(&self) -> (DType, &[usize]) {
+        match self.shape.split_last() {
+            Some((2, numbers)) if self.dtype.is_complex() => (self.dtype, numbers),
+            _ => (self.dtype.real(), &self.shape),
+        }
     }
 
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {

@@ -2,6 +2,7 @@
 //! place in a list of buffers that goes alongside.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
@@ -55,12 +56,12 @@ struct Offered(Tensor);
 impl Offered {
     #[getter]
     fn dtype(&self) -> &'static str {
-        self.0.dtype().numpy_name()
+        self.0.as_stored().0.numpy_name()
     }
 
     #[getter]
     fn shape(&self) -> Vec<usize> {
-        self.0.shape().to_vec()
+        self.0.as_stored().1.to_vec()
     }
 
     fn bytes<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<u8>> {
@@ -126,7 +127,8 @@ impl Endpoint {
                     "the model gives a {dtype} tensor, which parity cannot judge. Leave it out of the trace."
                 ))
             };
-            Tensor::from_bytes(DType::parse(&dtype).ok_or_else(unknown)?, &shape, bytes)
+            let range = 0..bytes.len();
+            Tensor::stored(DType::parse(&dtype).ok_or_else(unknown)?, &shape, Arc::new(bytes), range)
         };
         ALONGSIDE.set(buffers.into_iter().map(tensor).collect::<Result<_>>()?);
         let reply = serde_json::from_str(&text);
