@@ -61,14 +61,19 @@ pub fn install_hint(python: &Path, requirement: &str) -> String {
     format!("Run `{} -m pip install {requirement}`.", python.display())
 }
 
-/// Runs a script in a child interpreter, for what needs no embedding. Exit 2 is the script's refusal.
-pub fn run_script(python: &Path, script: &str, arguments: &[&str]) -> Result<String> {
-    let mut command = Command::new(python);
+/// A child process that is safe to start while Python is importing on another thread.
+pub fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
     if let Some(copy) = COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner).clone() {
         command.env_clear().envs(copy);
     }
+    command
+}
+
+/// Runs a script in a child interpreter, for what needs no embedding. Exit 2 is the script's refusal.
+pub fn run_script(python: &Path, script: &str, arguments: &[&str]) -> Result<String> {
     // `-P` keeps the working directory, which may be a stranger's checkpoint, off the module path.
-    let output = command.args(["-P", "-c", script]).args(arguments).output().map_err(|cause| {
+    let output = command(python).args(["-P", "-c", script]).args(arguments).output().map_err(|cause| {
         Error::Environment(format!(
             "cannot start Python at {}: {cause}. Run `./dev parity doctor` in the checkout to set it up, or set \
              PARITY_PYTHON to an environment that has parity's packages.",

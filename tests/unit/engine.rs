@@ -89,3 +89,24 @@ fn a_request_cancelled_during_prefill_runs_no_further_and_holds_no_slot() {
         assert_eq!(engine.active(), 0);
     }
 }
+
+#[test]
+fn another_thread_compiles_for_an_engine_that_is_decoding() {
+    let (_checkpoint, model) = shallow("qwen2_5_vl", DType::F32);
+    let (mut engine, requests) = start(&model);
+    let precompiler = engine.precompiler();
+    let sink = &mut Stages::default();
+    engine.admit(0, &requests[0], sink).unwrap();
+    let (resume, resumed) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let (precompiler, model, picture) = (&precompiler, &model, &requests[1]);
+        // It waits before its first program until the engine has taken a step.
+        let compiling =
+            scope.spawn(move || precompiler.compile(model, picture, &|_| (), &|| resumed.recv().is_err()));
+        assert_eq!(engine.step(sink).unwrap().len(), 1);
+        drop(resume);
+        compiling.join().unwrap().unwrap();
+    });
+    precompiler.compile(&model, &requests[1], &|_| (), &|| panic!("nothing is left to compile")).unwrap();
+    engine.admit(1, &requests[1], sink).unwrap();
+}

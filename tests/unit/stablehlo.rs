@@ -3,10 +3,14 @@
 use std::collections::HashSet;
 
 use super::shallow;
+use crate::ports::iree::blocks::Kernels;
 use crate::ports::iree::hlo::Tile;
 use crate::ports::iree::runtime::{DeviceKind, Target};
 use crate::ports::iree::vision::Reach;
 use crate::tensor::DType;
+
+const NATIVE: Kernels =
+    Kernels { weight_tile: Some(Tile { rows: 16, columns: 2 }), multiplies_in_f32: false };
 
 #[test]
 fn every_stage_is_emitted_as_reviewed() {
@@ -22,11 +26,7 @@ fn every_stage_is_emitted_as_reviewed() {
         ("llava", DType::F32),
         ("smolvlm", DType::F32),
     ] {
-        let graphs = shallow(family, dtype)
-            .1
-            .spec
-            .smallest_graphs(dtype, &|_| DType::Bf16, Some(Tile { rows: 16, columns: 2 }))
-            .unwrap();
+        let graphs = shallow(family, dtype).1.spec.smallest_graphs(dtype, &|_| DType::Bf16, NATIVE).unwrap();
         let new = graphs.into_iter().filter(|(_, module)| seen.insert(module.text.clone()));
         let text: String =
             new.map(|(stage, module)| format!("// {}\n{}\n", stage.title(), module.text)).collect();
@@ -57,4 +57,33 @@ fn the_identity_follows_the_spec_the_dtype_the_flags_and_the_contract() {
     ];
     assert_eq!(identities.iter().collect::<HashSet<_>>().len(), identities.len());
     assert_eq!(identities[0], identity(&|_| {}, &target));
+}
+
+#[test]
+fn a_target_without_16_bit_instructions_multiplies_in_f32() {
+    let widens = |device, dtype, flag: &str| {
+        let extra_flags = vec![format!("--iree-llvmcpu-target-{flag}")];
+        Target { device, extra_flags, contract_version: 1 }.kernels(dtype).multiplies_in_f32
+    };
+    for flag in ["cpu=haswell", "cpu=x86-64-v3", "cpu-features=+avx2,+fma,-avx512bf16"] {
+        assert!(widens(DeviceKind::LocalTask, DType::Bf16, flag), "{flag}");
+        assert!(widens(DeviceKind::LocalSync, DType::F16, flag), "{flag}");
+        assert!(!widens(DeviceKind::LocalTask, DType::F32, flag), "{flag}");
+        assert!(!widens(DeviceKind::Cuda, DType::Bf16, flag), "{flag}");
+    }
+    assert!(!widens(DeviceKind::LocalTask, DType::Bf16, "cpu-features=+avx512f,+avx512bf16"));
+}
+
+#[test]
+fn multiplying_in_f32_leaves_no_16_bit_product_and_keeps_every_rounding() {
+    let (_checkpoint, model) = shallow("youtu_vl", DType::Bf16);
+    let text = |kernels| -> String {
+        let graphs = model.spec.smallest_graphs(DType::Bf16, &|_| DType::Bf16, kernels).unwrap();
+        graphs.into_iter().map(|(_, module)| module.text).collect()
+    };
+    let (native, widened) = (text(NATIVE), text(Kernels { multiplies_in_f32: true, ..NATIVE }));
+    let is_narrow_product = |line: &str| line.contains("dot_general") && line.contains("bf16");
+    assert!(native.lines().any(is_narrow_product));
+    assert!(!widened.lines().any(is_narrow_product));
+    assert_eq!(native.matches("reduce_precision").count(), widened.matches("reduce_precision").count());
 }

@@ -99,9 +99,9 @@ impl Candidate for Iree {
             fault: self.fault.map(|fault| fault.name),
             gate: self.tolerance,
         })));
-        let on_compile = Box::new(|title: &str| events.send(Event::Activity(format!("compiling {title}"))));
-        let engine = Engine::new(&job.model, target.clone(), *cache, on_compile)?;
-        engine.compile_ahead(&job.prepared[0][0], has_time)?;
+        let on_compile = |title: &str| events.send(Event::Activity(format!("compiling {title}")));
+        let engine = Engine::new(&job.model, target.clone(), *cache, Box::new(on_compile))?;
+        engine.precompiler().compile(&job.model, &job.prepared[0][0], &on_compile, has_time)?;
         Ok(Started { port: Box::new(Running { iree: self, engine, events }), naming: job.naming() })
     }
 

@@ -1,5 +1,6 @@
 //! The one driver behind `run`, `generate` and `serve`: KV slots, prefill, and batched decode.
 
+use super::ahead::Precompiler;
 use super::decoder::{CACHED, CacheShape};
 use super::executor::{Call, Executor, Rows};
 use super::prefill::Chain;
@@ -96,21 +97,15 @@ impl<'m> Engine<'m> {
         self.active() < self.shape.slots
     }
 
-    fn stages(&self, prepared: &Prepared) -> Vec<Stage> {
-        Stage::all(&self.model.spec, prepared.plan.as_ref(), buckets::rows(prepared.ids.len()), self.shape)
-    }
-
     /// Loads every program and weight that a request needs.
     pub fn warm_up(&self, prepared: &Prepared) -> Result<()> {
-        self.stages(prepared).into_iter().try_for_each(|stage| self.executor.load_weights(stage))
+        let stages = prepared.stages(&self.model.spec, self.shape);
+        stages.into_iter().try_for_each(|stage| self.executor.load_weights(stage))
     }
 
-    /// Compiles a request's programs in the order that it will need them, for as long as `go_on` says.
-    pub fn compile_ahead(&self, prepared: &Prepared, go_on: impl Fn() -> bool) -> Result<()> {
-        self.stages(prepared)
-            .into_iter()
-            .take_while(|_| go_on())
-            .try_for_each(|stage| self.executor.compile(stage))
+    /// A handle that any thread can compile this engine's programs with. Make one, and clone it.
+    pub fn precompiler(&self) -> Precompiler {
+        Precompiler::new(self.executor.compiler.clone(), self.shape)
     }
 
     /// Runs a prompt into a free slot. If the sink stops it, the slot stays free.

@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::Model;
 use super::blocks::PART;
-use super::hlo::{Module, Source, Tile};
+use super::hlo::{Argument, Module, Source, Tile};
 use super::runtime::{Buffer, Compiler, Device, Program, Target};
 use super::stages::Stage;
 use crate::error::Result;
@@ -18,6 +19,9 @@ use crate::tensor::{DType, Tensor};
 /// A stage in one dtype, with or without the values inside it.
 type Variant = (Stage, DType, bool);
 
+/// A weight's name, and the form that the device holds it in.
+type HeldWeight = (String, DType, Option<Tile>);
+
 struct Loaded {
     module: Module,
     program: Rc<Program>,
@@ -26,12 +30,12 @@ struct Loaded {
 pub struct Executor<'m> {
     model: &'m Model,
     device: Device,
-    compiler: Compiler,
+    pub compiler: Arc<Compiler>,
     /// Told of each stage that really has to be compiled.
     on_compile: Box<dyn Fn(&str) + 'm>,
     variants: RefCell<HashMap<Variant, Rc<Loaded>>>,
     programs: RefCell<HashMap<String, Rc<Program>>>,
-    weights: RefCell<HashMap<(String, Option<Tile>), Buffer>>,
+    weights: RefCell<HashMap<HeldWeight, Buffer>>,
 }
 
 /// One run of a stage. It keeps its inputs, so that it can be run again.
@@ -58,7 +62,15 @@ impl<'m> Executor<'m> {
     pub fn new(model: &'m Model, target: Target, on_compile: Box<dyn Fn(&str) + 'm>) -> Result<Self> {
         let device = Device::open(target.device)?;
         let (variants, programs, weights) = Default::default();
-        Ok(Self { model, device, compiler: Compiler::new(target), on_compile, variants, programs, weights })
+        Ok(Self {
+            model,
+            device,
+            compiler: Arc::new(Compiler::new(target)),
+            on_compile,
+            variants,
+            programs,
+            weights,
+        })
     }
 
     pub fn upload(&self, tensor: &Tensor) -> Result<Buffer> {
@@ -75,44 +87,38 @@ impl<'m> Executor<'m> {
         if let Some(loaded) = self.variants.borrow().get(&variant) {
             return Ok(loaded.clone());
         }
-        let Model { spec, weights, .. } = self.model;
-        let tile = self.compiler.target.weight_tile(dtype);
-        let module = stage.graph(spec, dtype, &|name| weights.get(name).dtype(), tile, with_parts)?;
-        let identity = self.compiler.target.identity(&stage.describe_spec(spec), &module.text);
-        let known = self.programs.borrow().get(&identity).cloned();
+        let module = self.model.graph(stage, dtype, &self.compiler.target, with_parts)?;
+        let key = self.compiler.key(&module.text);
+        let known = self.programs.borrow().get(&key).cloned();
         let program = match known {
             Some(program) => program,
             None => {
-                let compiled =
-                    self.compiler.compile(&identity, &module.text, || (self.on_compile)(stage.title()));
+                let compiled = self.compiler.compile(&module.text, || (self.on_compile)(stage.title()));
                 Rc::new(self.device.load(&compiled.map_err(|error| error.about(stage.title()))?)?)
             }
         };
-        self.programs.borrow_mut().insert(identity, program.clone());
+        self.programs.borrow_mut().insert(key, program.clone());
         let loaded = Rc::new(Loaded { module, program });
         self.variants.borrow_mut().insert(variant, loaded.clone());
         Ok(loaded)
-    }
-
-    pub fn compile(&self, stage: Stage) -> Result<()> {
-        self.load((stage, self.model.dtype, false)).map(drop)
     }
 
     pub fn load_weights(&self, stage: Stage) -> Result<()> {
         let (loaded, prefix) =
             (self.load((stage, self.model.dtype, false))?, stage.weight_prefix(&self.model.spec));
         let mut weights = loaded.module.arguments.iter().filter(|argument| argument.source == Source::Weight);
-        weights.try_for_each(|weight| self.weight(format!("{prefix}{}", weight.name), weight.tile).map(drop))
+        weights.try_for_each(|weight| self.weight(&prefix, weight).map(drop))
     }
 
-    /// Packed at its first use, and then shared by every program.
-    fn weight(&self, name: String, tile: Option<Tile>) -> Result<Buffer> {
-        let key = (name, tile);
+    /// Converted and packed at its first use, and then shared by every program.
+    fn weight(&self, prefix: &str, argument: &Argument) -> Result<Buffer> {
+        let (name, dtype, tile) = (format!("{prefix}{}", argument.name), argument.ty.dtype, argument.tile);
+        let key = (name, dtype, tile);
         if let Some(buffer) = self.weights.borrow().get(&key) {
             return Ok(buffer.clone());
         }
-        let stored = self.model.weights.get(&key.0);
-        let weight = tile.map_or_else(|| stored.clone(), |tile| tile.pack(stored));
+        let converted = self.model.weights.get(&key.0).cast(dtype);
+        let weight = tile.map_or_else(|| converted.clone(), |tile| tile.pack(&converted));
         memory::touch_ahead(weight.bytes().len());
         let buffer = self.upload(&weight)?;
         self.weights.borrow_mut().insert(key, buffer.clone());
@@ -122,7 +128,7 @@ impl<'m> Executor<'m> {
     fn arguments(&self, stage: Stage, module: &Module, inputs: &[(String, Buffer)]) -> Result<Vec<Buffer>> {
         let prefix = stage.weight_prefix(&self.model.spec);
         let buffers = module.arguments.iter().map(|argument| match argument.source {
-            Source::Weight => self.weight(format!("{prefix}{}", argument.name), argument.tile),
+            Source::Weight => self.weight(&prefix, argument),
             Source::Input => Ok(named(inputs, &argument.name).clone()),
         });
         buffers.collect()

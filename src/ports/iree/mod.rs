@@ -1,6 +1,7 @@
 //! Parity's own ports: real inference paths on StableHLO and IREE.
 //! Nothing here knows of the oracle or the judge, and nothing is computed in Python.
 
+pub mod ahead;
 pub mod blocks;
 pub mod buckets;
 mod candidate;

@@ -1,8 +1,10 @@
 //! A checkpoint, read and checked, with nothing native started yet.
 
 use super::families::Family;
+use super::hlo::Module;
 use super::prompt::Prompter;
 use super::runtime::Target;
+use super::stages::Stage;
 use super::{Spec, SpecOptions, Weights};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -44,11 +46,33 @@ impl Model {
         }
     }
 
+    /// What the device holds a weight in. Widening as it is read costs little and saves memory.
+    /// Rounding costs more, so that is done once.
+    fn held_dtype(&self, weight: &str, dtype: DType) -> DType {
+        if dtype == DType::F32 { self.weights.get(weight).dtype() } else { dtype }
+    }
+
+    pub(super) fn graph(
+        &self,
+        stage: Stage,
+        dtype: DType,
+        target: &Target,
+        with_parts: bool,
+    ) -> Result<Module> {
+        stage.graph(
+            &self.spec,
+            dtype,
+            &|name| self.held_dtype(name, dtype),
+            target.kernels(dtype),
+            with_parts,
+        )
+    }
+
     /// The artifact identity of the whole model, buckets aside: the full spec, the static limits,
     /// every graph at its smallest size, and the toolchain.
     pub fn identity(&self, target: &Target) -> Result<String> {
-        let stored_dtype = |name: &str| self.weights.get(name).dtype();
-        let graphs = self.spec.smallest_graphs(self.dtype, &stored_dtype, target.weight_tile(self.dtype))?;
+        let held_dtype = |name: &str| self.held_dtype(name, self.dtype);
+        let graphs = self.spec.smallest_graphs(self.dtype, &held_dtype, target.kernels(self.dtype))?;
         let graphs: String = graphs.into_iter().map(|(_, module)| module.text).collect();
         let spec = format!(
             "{:?}",

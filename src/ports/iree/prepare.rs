@@ -4,8 +4,9 @@
 use super::decoder::CacheShape;
 use super::media::decode::{self, Header};
 use super::media::{Layout, Processor};
+use super::stages::Stage;
 use super::vision::plan::{Grid, Plan};
-use super::{Model, Vision, buckets};
+use super::{Model, Spec, Vision, buckets};
 use crate::error::{Error, Result, refuse};
 use crate::limits;
 use crate::plan::request::{Picture, Request, Video};
@@ -96,6 +97,11 @@ impl Prepared {
             .into_iter()
             .chain(patches)
             .collect()
+    }
+
+    /// The compiled stages that it goes through, in order.
+    pub(super) fn stages(&self, spec: &Spec, cache: CacheShape) -> Vec<Stage> {
+        Stage::all(spec, self.plan.as_ref(), buckets::rows(self.ids.len()), cache)
     }
 
     /// The context that the prompt and the whole answer need.

@@ -1,9 +1,9 @@
 //! Every compiled stage as a value. With a spec and a dtype, it gives its graph.
 
 use super::Spec;
-use super::blocks::Builder;
+use super::blocks::{Builder, Kernels};
 use super::decoder::{CacheShape, LAYER_PREFIX};
-use super::hlo::{Graph, Module, Tile};
+use super::hlo::{Graph, Module};
 use super::vision::Geometry;
 use super::vision::plan::{Plan, SegmentShape};
 use crate::error::{Error, Result};
@@ -67,14 +67,6 @@ impl Stage {
         }
     }
 
-    /// The part of the spec that the stage comes from, for its identity.
-    pub fn describe_spec(self, spec: &Spec) -> String {
-        match (self, &spec.vision) {
-            (Self::Tower { .. }, Some(vision)) => format!("{:?}", vision.tower),
-            _ => format!("{:?}", spec.decoder),
-        }
-    }
-
     pub fn title(self) -> &'static str {
         match self {
             Self::Tower { step: TowerStep::Rope, .. } => "the rotary table",
@@ -96,7 +88,7 @@ impl Stage {
         spec: &Spec,
         dtype: DType,
         stored_dtype: &dyn Fn(&str) -> DType,
-        weight_tile: Option<Tile>,
+        kernels: Kernels,
         with_parts: bool,
     ) -> Result<Module> {
         let (graph, prefix) = (Graph::default(), self.weight_prefix(spec));
@@ -106,7 +98,7 @@ impl Stage {
             dtype,
             accumulators: spec.accumulators,
             stored_dtype: &stored_dtype,
-            weight_tile,
+            kernels,
             with_parts,
         };
         let output = match self {

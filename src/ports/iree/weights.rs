@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::Spec;
+use super::blocks::Kernels;
 use super::decoder::{CacheShape, EMBEDDING, HEAD};
 use super::families::{Family, NameLayout};
-use super::hlo::{Module, Source, Tile};
+use super::hlo::{Module, Source};
 use super::stages::Stage;
 use super::vision::Geometry;
 use super::vision::plan::{Grid, Plan};
@@ -34,7 +35,7 @@ impl Spec {
         &self,
         dtype: DType,
         stored_dtype: &dyn Fn(&str) -> DType,
-        weight_tile: Option<Tile>,
+        kernels: Kernels,
     ) -> Result<Vec<(Stage, Module)>> {
         let plan = self.vision.as_ref().map(|vision| {
             let edge = if let Geometry::Packed(packed) = &vision.tower.geometry { packed.merge } else { 1 };
@@ -43,14 +44,14 @@ impl Spec {
         let stages = Stage::all(self, plan.transpose()?.as_ref(), 64, CacheShape { slots: 2, context: 64 });
         stages
             .into_iter()
-            .map(|stage| Ok((stage, stage.graph(self, dtype, stored_dtype, weight_tile, false)?)))
+            .map(|stage| Ok((stage, stage.graph(self, dtype, stored_dtype, kernels, false)?)))
             .collect()
     }
 
     /// The shape of each weight, by the port's name for it.
     pub fn weight_shapes(&self) -> Result<BTreeMap<String, Vec<usize>>> {
         let mut shapes = BTreeMap::new();
-        for (stage, module) in self.smallest_graphs(DType::F32, &|_| DType::F32, None)? {
+        for (stage, module) in self.smallest_graphs(DType::F32, &|_| DType::F32, Kernels::default())? {
             let weights = module.arguments.into_iter().filter(|argument| argument.source == Source::Weight);
             shapes.extend(weights.map(|weight| (stage.weight_prefix(self) + &weight.name, weight.ty.shape)));
         }

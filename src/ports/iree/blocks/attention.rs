@@ -61,8 +61,8 @@ impl<'g> Attention<'g> {
         let (batch, queries) = (self.query.dim(0), self.query.dim(1));
         // With the queries innermost, the softmax works on whole vectors and is three times as fast.
         let (scores, visible, keys) = match queries >= VECTOR_OF_QUERIES {
-            true => (self.key.dot(self.query, 1, 2, 2), self.visible.reshape(&[batch, 1, queries]), 1),
-            false => (self.query.dot(self.key, 1, 2, 2), self.visible, 2),
+            true => (b.dot(self.key, self.query, 1, [2, 2]), self.visible.reshape(&[batch, 1, queries]), 1),
+            false => (b.dot(self.query, self.key, 1, [2, 2]), self.visible, 2),
         };
         let scores = (scores.to(b.dtype) * self.scale).wide();
         let seen = b.graph.iota(&scores.shape(), keys).less_than(visible);
@@ -70,6 +70,6 @@ impl<'g> Attention<'g> {
         let exponentials = (scores - scores.max(keys)).exp();
         let total = b.sum(exponentials, keys, b.accumulators.softmax);
         let weights = exponentials * (b.graph.scalar(1.0).expand(&total.shape()) / total);
-        weights.to(b.dtype).dot(self.value, 1, keys, value_axis).to(b.dtype)
+        b.dot(weights.to(b.dtype), self.value, 1, [keys, value_axis]).to(b.dtype)
     }
 }

@@ -36,30 +36,39 @@ impl Linear {
         b.weight(&format!("{}.weight", self.name), &self.shape).reshape(&[self.outputs(), self.inputs()])
     }
 
-    /// The weight as a matmul takes it. Rows of zeros may follow its own.
-    fn operand<'g>(&self, b: Builder<'g>, rows: usize) -> Value<'g> {
-        match b.packed_weight(&format!("{}.weight", self.name), [self.outputs(), self.inputs()]) {
-            // With more rows than outputs IREE swaps the operands, and its kernel then converts slowly.
-            Some(packed) if rows > self.outputs() && packed.dtype() != b.dtype => {
-                packed.to(b.dtype).settled().unpacked()
-            }
-            Some(packed) => packed.unpacked().to(b.dtype),
-            None => self.matrix(b),
-        }
+    /// `x` times the weight, in f32. Columns of zeros may follow its own.
+    fn product<'g>(&self, b: Builder<'g>, x: Value<'g>) -> Value<'g> {
+        let Some(packed) = b.packed_weight(&format!("{}.weight", self.name), [self.outputs(), self.inputs()])
+        else {
+            return b.dot(x, self.matrix(b), 0, [1, 1]);
+        };
+        let x = if b.kernels.multiplies_in_f32 { x.wide().settled() } else { x };
+        let convert = |weight: Value<'g>| weight.to(b.dtype).to(x.dtype());
+        // With more rows than outputs IREE swaps the operands, and its kernel then converts slowly.
+        let weight = match x.dim(0) > self.outputs() && packed.dtype() != x.dtype() {
+            true => convert(packed).settled().unpacked(),
+            false => convert(packed.unpacked()),
+        };
+        x.dot(weight, 0, 1, 1)
     }
 
     /// `x` is `[rows, inputs]`. The bias is added before the one rounding.
     pub fn apply<'g>(&self, b: Builder<'g>, x: Value<'g>) -> Value<'g> {
         let (rows, outputs) = (x.dim(0), self.outputs());
         let mut y = match b.accumulators.matmul {
-            Accumulator::F32 => x.dot(self.operand(b, rows), 0, 1, 1).slice(1, 0..outputs),
+            Accumulator::F32 => self.product(b, x).slice(1, 0..outputs),
             Accumulator::Compute => {
                 // IREE cannot compile a widening that is fused with the packing of one piece.
                 let weight = self.matrix(b).settled();
                 let step = largest_divisor(self.inputs(), self.inputs() / PARTIAL_SUMS);
                 b.rounded_sum(self.inputs() / step, &[rows, outputs], |piece| {
                     let starts = [b.graph.index(0), piece * b.graph.index(step)];
-                    x.window(&starts, &[rows, step]).dot(weight.window(&starts, &[outputs, step]), 0, 1, 1)
+                    b.dot(
+                        x.window(&starts, &[rows, step]),
+                        weight.window(&starts, &[outputs, step]),
+                        0,
+                        [1, 1],
+                    )
                 })
             }
         };

@@ -27,16 +27,24 @@ pub struct Accumulators {
     pub softmax: Accumulator,
 }
 
+/// How a matmul is written for the target. It changes speed, and no rounding point.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Kernels {
+    /// The tile that matrices are passed in, if any. The wrong one would be slower, never wrong.
+    pub weight_tile: Option<Tile>,
+    /// Set where the target has no instruction for 16-bit products. Such a product is exact in f32.
+    pub multiplies_in_f32: bool,
+}
+
 /// What a block needs while it adds itself to a graph.
 #[derive(Clone, Copy)]
 pub struct Builder<'g> {
     pub graph: &'g Graph,
     pub dtype: DType,
     pub accumulators: Accumulators,
-    /// The dtype that a weight is stored in, by its name within the stage.
+    /// The dtype that the device holds a weight in, by its name within the stage.
     pub stored_dtype: &'g dyn Fn(&str) -> DType,
-    /// The tile that matrices are passed in, if any.
-    pub weight_tile: Option<Tile>,
+    pub kernels: Kernels,
     /// Whether the values inside a block are outputs too.
     pub with_parts: bool,
 }
@@ -58,15 +66,29 @@ impl<'g> Builder<'g> {
         self.graph.argument(name, Source::Weight, Type::new((self.stored_dtype)(name), shape))
     }
 
-    /// Weights stay in their stored dtype in memory, and are converted as they are used.
+    /// A weight that is held in another dtype is converted as it is used.
     pub fn weight(self, name: &str, shape: &[usize]) -> Value<'g> {
         self.stored_weight(name, shape).to(self.dtype)
     }
 
     /// A matrix in tiles and in its stored dtype, where whole tiles fill its width.
     pub fn packed_weight(self, name: &str, shape: [usize; 2]) -> Option<Value<'g>> {
-        let tile = self.weight_tile.filter(|tile| shape[1].is_multiple_of(tile.columns))?;
+        let tile = self.kernels.weight_tile.filter(|tile| shape[1].is_multiple_of(tile.columns))?;
         Some(self.graph.packed_weight(name, Type::new((self.stored_dtype)(name), &shape), tile))
+    }
+
+    /// [`Value::dot`], as the target runs it best.
+    pub fn dot(self, left: Value<'g>, right: Value<'g>, batch: usize, axes: [usize; 2]) -> Value<'g> {
+        if !self.kernels.multiplies_in_f32 {
+            return left.dot(right, batch, axes[0], axes[1]);
+        }
+        // Where IREE sees both operands widened, it goes back to its 16-bit kernel. The larger is
+        // widened as it is read, so that no f32 copy of a weight or a cache is made.
+        let size = |x: Value<'g>| x.shape().iter().product::<usize>();
+        match size(left) <= size(right) {
+            true => left.wide().settled().dot(right.wide(), batch, axes[0], axes[1]),
+            false => left.wide().dot(right.wide().settled(), batch, axes[0], axes[1]),
+        }
     }
 
     /// Names a value inside a block, so that a diagnosis can ask for it.

@@ -138,17 +138,13 @@ impl Decoder {
                     let expansion = latent.expansion.matrix(b).reshape(&shape);
                     let by_head = |x: Value<'g>| x.permute(&[1, 0, 2]);
                     let (plain, turned) = query.split(latent.plain_width);
-                    let absorbed =
-                        by_head(by_head(plain).dot(expansion.slice(1, 0..latent.plain_width), 1, 2, 1))
-                            .to(b.dtype);
+                    let through = |x: Value<'g>, channels, axis| {
+                        by_head(b.dot(by_head(x), expansion.slice(1, channels), 1, [2, axis])).to(b.dtype)
+                    };
+                    let absorbed = through(plain, 0..latent.plain_width, 1);
                     let mixed = attend(absorbed.beside(turned), latents.beside(rope_keys), latents);
-                    let values = by_head(by_head(mixed).dot(
-                        expansion.slice(1, latent.plain_width..shape[1]),
-                        1,
-                        2,
-                        2,
-                    ));
-                    values.to(b.dtype).reshape(&[slots, self.heads * latent.value_width])
+                    through(mixed, latent.plain_width..shape[1], 2)
+                        .reshape(&[slots, self.heads * latent.value_width])
                 }
             }
         })

@@ -1,90 +1,44 @@
-//! Compiles StableHLO for a target, through a disk cache keyed by the artifact identity.
+//! Compiles StableHLO for a target, through a disk cache. IREE's compiler runs as a child process,
+//! since some flags crash it.
 
-use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::io::Write;
 use std::path::PathBuf;
+use std::process::{Output, Stdio};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use eerie::compiler::CompilerError;
-
-use super::DeviceKind;
+use super::target::{DATA_TILING, Target};
 use crate::error::{Error, Result};
-use crate::files::{digest, folders};
+use crate::files::folders;
 use crate::host::stopwatch::Work;
 use crate::host::{self, python};
-use crate::ports::iree::hlo::Tile;
-use crate::tensor::DType;
 
 /// The version of the runtime that eerie links. The compiler must match it.
 pub const IREE_VERSION: &str = "3.13.0";
 
 const LOCATE_COMPILER: &str = "import importlib.metadata as m; d = m.distribution('iree-base-compiler'); \
                                print(d.version); print(d.locate_file('iree/compiler/_mlir_libs'))";
+/// A compiled program is also a zip file.
+const PROGRAM_MAGIC: &[u8] = b"PK";
+const QUOTED_CHARACTERS: usize = 1500;
 
-/// Repacks each matmul's operands into tiles. This early form of it is the one that compiles inside
-/// loops, and that leaves alone an operand which is already packed.
-const DATA_TILING: &str = "--iree-global-opt-data-tiling";
-/// Lets a matmul reuse what it has in cache. The compiler takes it for a whole process only.
-const CACHE_BLOCKING: &str = "--iree-llvmcpu-matmul-tile-bytes=4194304";
+type Compiled = Arc<[u8]>;
 
-/// Everything besides the graph that decides what a compiled program computes.
-#[derive(Clone, Debug)]
-pub struct Target {
-    pub device: DeviceKind,
-    /// Flags change numerics. One with the name of a default flag replaces it.
-    pub extra_flags: Vec<String>,
-    pub contract_version: u32,
-}
-
-impl Target {
-    pub fn flags(&self) -> Vec<String> {
-        let mut flags = vec!["--iree-input-type=stablehlo"];
-        match self.device {
-            DeviceKind::Cuda => flags.push("--iree-hal-target-device=cuda"),
-            DeviceKind::LocalTask | DeviceKind::LocalSync => {
-                flags.extend([
-                    "--iree-hal-target-device=local",
-                    "--iree-hal-local-target-device-backends=llvm-cpu",
-                    "--iree-llvmcpu-target-cpu=host",
-                    DATA_TILING,
-                    CACHE_BLOCKING,
-                ]);
-            }
-        }
-        let name = |flag: &str| flag.split('=').next().map(str::to_owned);
-        flags.retain(|flag| self.extra_flags.iter().all(|extra| name(extra) != name(flag)));
-        flags.into_iter().map(str::to_owned).chain(self.extra_flags.iter().cloned()).collect()
-    }
-
-    /// The tile that the compiler's matmul kernel reads a weight in. Another would be slower, never wrong.
-    pub fn weight_tile(&self, dtype: DType) -> Option<Tile> {
-        let is_for_host = self.flags().iter().any(|flag| flag.ends_with("target-cpu=host"));
-        let has = |feature| is_for_host && host::cpu().has(feature);
-        let is_tiled = self.flags().iter().any(|flag| flag == DATA_TILING);
-        is_tiled.then(|| Tile {
-            rows: if has("avx512f") { 16 } else { 8 },
-            columns: if dtype == DType::Bf16 && has("avx512_bf16") { 2 } else { 1 },
-        })
-    }
-
-    /// The artifact identity of a graph that was built from `spec`. Bucket and dtype are in the graph.
-    pub fn identity(&self, spec: &str, graph: &str) -> String {
-        let cpu = host::cpu();
-        let toolchain = (IREE_VERSION, self.contract_version, self.flags(), &cpu.name, &cpu.features);
-        digest::of(format!("{toolchain:?}\n{spec}\n{graph}"))
-    }
-}
-
+/// Threads may share one. A program that two of them ask for is compiled once.
 pub struct Compiler {
     pub target: Target,
-    /// Loaded at the first miss: a warm cache needs no compiler.
-    library: OnceCell<Result<eerie::compiler::Compiler>>,
+    /// Found at the first miss: a warm cache needs no compiler.
+    folder: OnceLock<Result<PathBuf>>,
+    /// By key. They are held here too, since the disk cache may not be writable.
+    programs: Mutex<HashMap<String, Arc<Mutex<Option<Compiled>>>>>,
 }
 
 impl Compiler {
     pub fn new(target: Target) -> Self {
-        Self { target, library: OnceCell::new() }
+        Self { target, folder: OnceLock::new(), programs: Mutex::default() }
     }
 
-    /// The folder of the compiler's library, in the Python environment.
+    /// The compiler's folder, in the Python environment.
     pub fn locate() -> Result<PathBuf> {
         let interpreter = python::executable();
         let remedy = python::install_hint(&interpreter, &format!("iree-base-compiler=={IREE_VERSION}"));
@@ -100,50 +54,78 @@ impl Compiler {
         }
     }
 
-    fn load() -> Result<eerie::compiler::Compiler> {
-        let mut compiler = eerie::compiler::Compiler::with_library(Self::locate()?).map_err(|cause| {
-            let requirement = format!("--force-reinstall iree-base-compiler=={IREE_VERSION}");
-            Error::Environment(format!(
-                "{cause}. {}",
-                python::install_hint(&python::executable(), &requirement)
-            ))
-        })?;
-        match compiler.setup_global_cl(vec!["parity".into(), CACHE_BLOCKING.into()]) {
-            Ok(_) | Err(CompilerError::GlobalCLAlreadySet) => Ok(compiler),
-            Err(cause) => Err(Error::Environment(format!("IREE's compiler did not start: {cause}"))),
-        }
+    /// The compiler sees nothing but the graph, so models that share a graph share its program.
+    pub fn key(&self, graph: &str) -> String {
+        self.target.identity("", graph)
     }
 
     /// `on_miss` is told when the program really has to be compiled.
-    pub fn compile(&self, identity: &str, graph: &str, on_miss: impl FnOnce()) -> Result<Vec<u8>> {
+    pub fn compile(&self, graph: &str, on_miss: impl FnOnce()) -> Result<Compiled> {
         let _timing = Work::Compiling.start();
-        if let Some(program) = folders::recall("programs", identity) {
-            return Ok(program);
+        let key = self.key(graph);
+        let place = self
+            .programs
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(key.clone())
+            .or_default()
+            .clone();
+        let mut held = place.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(program) = &*held {
+            return Ok(program.clone());
         }
-        // Specs that differ elsewhere often share a graph, and the compiler sees nothing else.
-        let of_graph = self.target.identity("", graph);
-        let program =
-            folders::recall("programs", &of_graph).map_or_else(|| self.compile_anew(graph, on_miss), Ok)?;
-        [identity, &of_graph].iter().for_each(|key| folders::remember("programs", key, &program));
-        Ok(program)
+        let program = match folders::recall("programs", &key) {
+            Some(program) => program,
+            None => {
+                on_miss();
+                let program = program_in(self.run(graph)?)?;
+                folders::remember("programs", &key, &program);
+                program
+            }
+        };
+        Ok(held.insert(program.into()).clone())
     }
 
-    fn compile_anew(&self, graph: &str, announce: impl FnOnce()) -> Result<Vec<u8>> {
-        announce();
-        let compiler = self.library.get_or_init(Self::load).as_ref().map_err(Error::clone)?;
-        let flags = self.target.flags().into_iter().filter(|flag| flag != CACHE_BLOCKING);
-        compiler.compile_str(graph, flags).map_err(|cause| {
-            let cause = match cause {
-                // The error's own text is a debug dump of these.
-                CompilerError::IREECompilerDiagnosticsError(diagnostics) => diagnostics.to_string(),
-                other => other.to_string(),
-            };
-            // Warnings may come before it, and a listing of the operation follows it.
-            let error = cause.lines().find(|line| line.starts_with("Error: ")).unwrap_or(&cause);
-            let cause: String = error.chars().take(1500).collect();
-            Error::Environment(format!(
-                "IREE did not compile it. Check any --iree-flag, or try --iree-flag={DATA_TILING}=false. The compiler said: {cause}"
-            ))
+    fn run(&self, graph: &str) -> Result<Output> {
+        let path = self.folder.get_or_init(Self::locate).clone()?.join("iree-compile");
+        let mut command = python::command(&path);
+        command.args(self.target.flags()).arg("-");
+        if host::threads() == 1 {
+            command.arg("--mlir-disable-threading");
+        }
+        let not_started = |cause| {
+            let requirement = format!("--force-reinstall iree-base-compiler=={IREE_VERSION}");
+            let remedy = python::install_hint(&python::executable(), &requirement);
+            Error::Environment(format!("cannot run {}: {cause}. {remedy}", path.display()))
+        };
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().map_err(not_started)?;
+        let input = child.stdin.take();
+        std::thread::scope(|scope| {
+            // A compiler that stops reading has failed, and says why.
+            scope.spawn(|| input.map(|mut input| input.write_all(graph.as_bytes())));
+            child.wait_with_output().map_err(not_started)
         })
     }
+}
+
+fn program_in(output: Output) -> Result<Vec<u8>> {
+    if output.status.success() && output.stdout.starts_with(PROGRAM_MAGIC) {
+        return Ok(output.stdout);
+    }
+    let ending = match output.status.code() {
+        Some(0) => "wrote no program".to_owned(),
+        Some(_) => "failed".to_owned(),
+        None => format!("crashed ({})", output.status),
+    };
+    // Warnings may come before the error, and a listing of the operation or a stack trace follows it.
+    let said = String::from_utf8_lossy(&output.stderr);
+    let mut lines = said.lines().take_while(|line| !line.starts_with("Please report issues"));
+    let error = lines.clone().find(|line| line.to_lowercase().contains("error:")).or_else(|| lines.next());
+    let quote =
+        error.map(|line| format!(" It said: {}", line.chars().take(QUOTED_CHARACTERS).collect::<String>()));
+    Err(Error::Environment(format!(
+        "IREE's compiler {ending}. Check any --iree-flag, or try --iree-flag={DATA_TILING}=false.{}",
+        quote.unwrap_or_default()
+    )))
 }

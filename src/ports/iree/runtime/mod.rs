@@ -2,6 +2,8 @@
 
 mod compiler;
 mod device;
+mod target;
 
-pub use compiler::{Compiler, IREE_VERSION, Target};
+pub use compiler::{Compiler, IREE_VERSION};
 pub use device::{Buffer, Device, DeviceKind, Program};
+pub use target::Target;
