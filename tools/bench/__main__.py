@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import comparers, engine, runs
+from . import checks, comparers, engine, runs
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -15,12 +15,14 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "fixture", "SmolVLM", *FULL_SIZE]
+PARTS = ["compare", "check", "fixture", "SmolVLM", *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
     if part == "compare":
         yield from comparers.rows(folder)
+    elif part == "check":
+        yield from checks.rows(folder)
     elif part == "fixture":
         yield from runs.on_a_fixture(folder)
     elif part == "SmolVLM":

@@ -1,4 +1,4 @@
-"""numpy, torch and MLX arrays as safetensors stores them. Neither torch nor MLX is imported here."""
+"""numpy, torch, MLX and JAX arrays as safetensors stores them. Only numpy is imported here."""
 
 import sys
 from dataclasses import dataclass
@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-_DTYPES = {
+_DTYPES = {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)} | {
     "bool": "BOOL",
-    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2": "F8_E5M2",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
     "complex64": "C64",
     # safetensors has no wider complex type.
     "complex128": "C64",
@@ -30,27 +31,42 @@ class Stored:
 
 
 def _is_from(module: str, name: str, value: Any) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or _is_from("torch", "Tensor", value) or _is_from("mlx.core", "array", value)
+    classes = [("numpy", "ndarray"), ("torch", "Tensor"), ("mlx.core", "array"), ("jax", "Array")]
+    return any(_is_from(module, name, value) for module, name in classes)
+
+
+def is_traced(value: Any) -> bool:
+    """Under `jax.jit` or `lax.scan`, an array has no values yet."""
+    return _is_from("jax.core", "Tracer", value)
+
+
+def dtype_name(dtype: Any) -> str:
+    """numpy's name for any of the four libraries' dtypes."""
+    return str(getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+
+
+def _to_numpy(array: Any, dtype: str) -> Any:
+    # numpy has neither bf16 nor FP8, so their bits travel as integers.
+    carrier = "int16" if dtype == "bfloat16" else "uint8" if dtype.startswith("float8") else None
+    if _is_from("torch", "Tensor", array):
+        array = array.detach().cpu().resolve_conj().resolve_neg()
+        return (array.view(getattr(sys.modules["torch"], carrier)) if carrier else array).numpy()
+    if _is_from("mlx.core", "array", array):
+        return np.array(array.view(getattr(sys.modules["mlx.core"], carrier)) if carrier else array)
+    return np.asarray(array)
 
 
 def store(value: Any) -> Stored:
     """A copy, so that a later write into the array does not change the trace."""
     array: Any = value if is_array(value) else np.asarray(value)
-    dtype = array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).rpartition(".")[2]
+    dtype = dtype_name(array.dtype)
     if dtype not in _DTYPES:
         raise TypeError(f"an array of {dtype} cannot be recorded. Convert it to an integer, float or complex dtype.")
-    if _is_from("torch", "Tensor", array):
-        array, torch = array.detach().cpu().resolve_conj().resolve_neg(), sys.modules["torch"]
-        # numpy has no bf16 or FP8, so their bits travel as integers.
-        if dtype.startswith(("bfloat16", "float8")):
-            array = array.view(torch.int16 if dtype == "bfloat16" else torch.uint8)
-        array = array.numpy()
-    elif _is_from("mlx.core", "array", array):
-        array = np.array(array.view(sys.modules["mlx.core"].uint16) if dtype == "bfloat16" else array)
+    array = _to_numpy(array, dtype)
     if dtype == "complex128":
         array = array.astype(np.complex64)
     if array.dtype.byteorder == ">":
