@@ -19,7 +19,7 @@ def parity(tmp_path):
     numbers = itertools.count()
 
     def call(*words, **options):
-        if words[0] in ("run", "compare", "gate") and "--out" not in words:
+        if words[0] in ("run", "compare", "gate", "weights") and "--out" not in words:
             words = (*words, "--out", tmp_path / f"out{next(numbers)}")
         return forked.run(*words, "--threads", 1, **{"cwd": tmp_path, **options})
 
@@ -59,3 +59,17 @@ def checkpoint(shared_checkpoint, tmp_path):
 def stored(tmp_path):
     """A copy of what the first release stored, in the folder where the `parity` fixture runs."""
     return Path(shutil.copytree(ROOT / "tests/released/v1", tmp_path, dirs_exist_ok=True))
+
+
+@pytest.fixture(scope="session")
+def seeded(shared_checkpoint, tmp_path_factory):
+    """A small checkpoint of any model type, which other runtimes can load. Tests must not change it."""
+    root = tmp_path_factory.mktemp("seeded")
+
+    def folder(model_type, **settings):
+        from runtimes.seeded import save_seeded
+
+        path = root / "-".join([model_type, *(f"{key}={value}" for key, value in settings.items())])
+        return path if path.exists() else save_seeded(path, model_type, shared_checkpoint("llama"), **settings)
+
+    return folder

@@ -17,6 +17,7 @@ mod report;
 mod run;
 mod selftest;
 pub mod serve;
+mod weights;
 
 use std::ffi::OsString;
 
@@ -53,6 +54,11 @@ enum Command {
         after_help = "Examples:\n  parity run --family qwen2_5_vl\n  parity run --model DIR --image a.png --prompt 'What is this?' --dtype bf16\n  parity run --model openai-community/gpt2 --trace dump.safetensors"
     )]
     Run(Box<run::RunArgs>),
+    /// Judge a GGUF, ONNX or safetensors file's weights and settings against the checkpoint's
+    #[command(
+        after_help = "Example:\n  parity weights --model HuggingFaceTB/SmolLM2-135M-Instruct model-Q4_0.gguf"
+    )]
+    Weights(weights::WeightsArgs),
     /// Write the oracle's trace: inputs to feed a port, and names to dump it under
     #[command(
         after_help = "Example:\n  parity capture --model openai-community/gpt2 --prompt 'Hello' --out reference.safetensors"
@@ -141,6 +147,7 @@ fn execute(arguments: Vec<OsString>) -> Result<Outcome> {
     let judged = |report: Report| judge::outcome(&report, &[]);
     match cli.command {
         Command::Run(args) => run::run(&args, &context).map(judged),
+        Command::Weights(args) => weights::run(&args, &context).map(judged),
         Command::Compare(args) => compare::run(&args, &context).map(judged),
         Command::Selftest(args) => {
             selftest::run(&args).map(|is_right| if is_right { Outcome::Pass } else { Outcome::Fail })

@@ -3,6 +3,7 @@
 
 pub mod pattern;
 mod reproducer;
+pub mod weights;
 
 use std::path::Path;
 
@@ -29,7 +30,11 @@ fn judge_against(
     dtype: Option<DType>,
 ) -> Assessment {
     let other = Expected::new(stage.stage.clone(), truth, Noise::Baseline(baseline));
-    assess(actual, &Expected { dtype, longest_sum: stage.longest_sum, ..other }, None)
+    assess(
+        actual,
+        &Expected { dtype, longest_sum: stage.longest_sum, is_quantised: stage.is_quantised, ..other },
+        None,
+    )
 }
 
 /// How far a stage is from passing: at most 1 when it does.

@@ -58,12 +58,10 @@ impl RowErrors {
                 noise.max(CONTRACT.least_noise(dtype, width, row.energy)).max(relative * row.energy)
             }
         };
-        Some(Self {
-            width,
-            floors: measured.iter().zip(&own).map(floor).collect(),
-            own,
-            limits: CONTRACT.limits(dtype),
-        })
+        let floors: Vec<f64> = measured.iter().zip(&own).map(floor).collect();
+        let energy: f64 = own.iter().map(|row| row.energy).sum();
+        let limits = CONTRACT.limits_of(expected, dtype, (floors.iter().sum::<f64>() / energy).sqrt());
+        Some(Self { width, floors, own, limits })
     }
 
     pub fn ratio(&self, row: usize) -> f64 {

@@ -12,6 +12,7 @@ pub mod request;
 mod results;
 mod stage;
 mod standing;
+pub mod weights;
 
 pub use backdrop::*;
 pub use case::*;

@@ -47,6 +47,8 @@ pub struct Expected {
     pub span: Vec<String>,
     /// The coarsest dtype that the port computes the stage in.
     pub dtype: Option<DType>,
+    /// Whether the port rounds some of the stage's activations to 8 bits or fewer.
+    pub is_quantised: bool,
     /// The most products that a linear layer or convolution of the stage adds up.
     pub longest_sum: usize,
     /// Whether the stage may rest on a discrete choice, such as a router's.
@@ -67,6 +69,7 @@ impl Expected {
             masked_rows: None,
             span: Vec::new(),
             dtype: None,
+            is_quantised: false,
             longest_sum: 0,
             has_choices: false,
             reload: None,

@@ -79,6 +79,10 @@ pub enum Role {
     Output,
     /// The ids that the port chose.
     Tokens,
+    /// One of the checkpoint's tensors, as a converted file holds it.
+    Weight,
+    /// A number of `config.json`, as a converted file holds it.
+    Setting,
     /// Nothing is known of it: two dumps are compared with no model.
     Unknown,
 }
@@ -114,6 +118,10 @@ impl Holds {
         )
     }
 
+    pub fn is_weight(&self) -> bool {
+        matches!(self, Self::Named { role: Role::Weight, .. })
+    }
+
     pub fn is_layer(&self) -> bool {
         matches!(self, Self::Layer { .. } | Self::VisionLayer { .. })
     }
@@ -143,6 +151,7 @@ impl Holds {
                 | FrameBounds
                 | InputIds
                 | PositionIds
+                | Named { role: Role::Weight | Role::Setting, .. }
                 | Named { role: Role::Input | Role::Output | Role::Tokens | Role::Unknown, .. }
         )
     }

@@ -1,7 +1,7 @@
 //! The systems under test, and the registry that `--port` chooses from. Nothing here knows of the
 //! oracle or the judge.
 
-mod adapter;
+pub mod adapter;
 pub mod dump;
 pub mod iree;
 pub mod recorded;
@@ -12,6 +12,7 @@ use std::path::Path;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::request::Request;
+use crate::plan::weights::WeightFile;
 use crate::plan::{Case, Events, Naming, Port, Tolerance};
 use crate::tensor::DType;
 
@@ -66,6 +67,16 @@ pub trait Candidate {
     /// Its built-in or custom cases, for a lock file to check.
     fn cases(&self) -> &[Case] {
         &[]
+    }
+
+    /// The weights that it runs on, where those are not the checkpoint's own files.
+    fn weights(&self, _events: &dyn Events) -> Result<Option<&WeightFile>> {
+        Ok(None)
+    }
+
+    /// The name of its first case, in which the weights are judged.
+    fn weights_case(&self) -> &str {
+        trace::RUNTIME.name
     }
 
     /// Does what may take long: compiling, or running a child process. `has_time` says whether the

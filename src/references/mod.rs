@@ -3,3 +3,4 @@
 pub mod dump;
 pub mod golden;
 pub mod oracle;
+pub mod weights;

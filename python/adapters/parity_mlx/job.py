@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parity_child import InputError
+
 LONGEST_CAUSE = 300
-
-
-class InputError(Exception):
-    """mlx-vlm cannot take this input. The message names the cause and the remedy."""
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 from typing import Any
 
 from mlx_vlm.utils import load_image
+from parity_child import InputError
 
 from .family import Family, Reader, layer_stages, resized_stages, rows
-from .job import InputError, Request
+from .job import Request
 from .watch import Watch
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import mlx.core as mx
+from parity_child import InputError
 
 from .family import Stages
-from .job import InputError
 from .watch import Call
 
 

@@ -9,9 +9,10 @@ import mlx.core as mx
 import numpy as np
 import transformers
 from mlx_vlm.utils import load_image
+from parity_child import InputError
 from torchvision.transforms.v2 import functional
 
-from .job import InputError, Request
+from .job import Request
 
 DEFAULT_PATCH_CAP = 36864
 SCALE_STEP = 0.02

@@ -54,9 +54,12 @@ pub struct RunArgs {
     /// A TOML file that renames, ignores and rearranges the trace's tensors
     #[arg(long, requires = "trace", value_name = "FILE")]
     pub map: Option<PathBuf>,
-    /// The port's dequantised weights, to lay over the oracle's
+    /// The port's weights, as GGUF, ONNX or a dump: judged first, then laid over the oracle's
     #[arg(long, requires = "trace", value_name = "FILE")]
     pub weights: Option<PathBuf>,
+    /// The weights were moved on purpose, as GPTQ and AWQ move them
+    #[arg(long)]
+    pub calibrated: bool,
     /// Give no verdict (exit 2) if any module's output reaches no judged tensor
     #[arg(long)]
     pub require_coverage: bool,

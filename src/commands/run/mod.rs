@@ -7,6 +7,7 @@ pub use args::RunArgs;
 
 use super::Context;
 use super::lock::{Lock, Pin};
+use super::weights::{WeightCheck, WeightsFirst};
 use crate::checkpoint::{Checkpoint, Needs};
 use crate::diagnosis::Diagnosis;
 use crate::error::{Result, refuse};
@@ -87,6 +88,14 @@ impl Run<'_> {
     fn judge(&self) -> Result<String> {
         let Self { args, context, candidate, reporter, .. } = *self;
         describe_checkpoint(candidate.checkpoint(), reporter)?;
+        let events = WeightsFirst::new(reporter);
+        if let Some(file) = candidate.weights(reporter)? {
+            let (checkpoint, is_calibrated) = (candidate.checkpoint(), args.calibrated);
+            let check = WeightCheck { file, checkpoint, is_calibrated, keep_going: args.verdict.keep_going };
+            if !events.judge(&check, candidate.weights_case())? {
+                return Ok(String::new());
+            }
+        }
         let Started { mut port, naming } =
             candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?;
         let opened = self.open_reference(&naming)?;
@@ -103,6 +112,7 @@ impl Run<'_> {
                 Naming::Modules(_) => None,
             },
             explain: (!args.no_diagnosis).then_some(&explain),
+            events: &events,
             ..settings
         };
         judge::judge(&mut *port, &*opened.reference, settings)?;
@@ -110,7 +120,7 @@ impl Run<'_> {
     }
 }
 
-fn describe_checkpoint(checkpoint: &Checkpoint, events: &dyn Events) -> Result<()> {
+pub(super) fn describe_checkpoint(checkpoint: &Checkpoint, events: &dyn Events) -> Result<()> {
     events.send(Event::Activity("hashing the checkpoint".into()));
     events.send(Event::Provenance(Provenance::Checkpoint {
         model: checkpoint.label.clone(),

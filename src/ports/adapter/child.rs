@@ -90,14 +90,19 @@ impl Child {
         })
     }
 
-    /// Runs the child to its end, and reports what it says of itself.
-    pub fn run(&self, job: &impl Serialize, events: &dyn Events) -> Result<()> {
-        let Adapter { name, title, package } = *self.adapter;
-        events.send(Event::Activity(format!("running {title}")));
+    /// Runs the child to its end.
+    pub fn call(&self, job: &impl Serialize) -> Result<()> {
         let (root, job_file) = (self.folder.path(), self.folder.path().join("job.json"));
         files::write_json(&job_file, job)?;
-        let arguments = [&*root.to_string_lossy(), package, &job_file.to_string_lossy()];
-        python::run_script(&python::executable(), START, &arguments).map_err(|error| error.about(title))?;
+        let arguments = [&*root.to_string_lossy(), self.adapter.package, &job_file.to_string_lossy()];
+        python::run_script(&python::executable(), START, &arguments).map(drop)
+    }
+
+    /// Runs the child to its end, and reports what it says of itself.
+    pub fn run(&self, job: &impl Serialize, events: &dyn Events) -> Result<()> {
+        let Adapter { name, title, .. } = *self.adapter;
+        events.send(Event::Activity(format!("running {title}")));
+        self.call(job).map_err(|error| error.about(title))?;
 
         let Facts { versions, changes } = text::read_json(&self.result())?;
         changes.iter().for_each(|change| events.send(Event::Note(format!("for {title}: {change}"))));

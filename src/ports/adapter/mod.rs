@@ -3,3 +3,4 @@
 
 mod child;
 pub mod mlx;
+pub mod weights;

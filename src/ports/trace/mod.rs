@@ -7,17 +7,18 @@ use std::path::{Path, PathBuf};
 
 pub use read::Trace;
 
+use super::adapter::weights::Shipped;
 use super::iree::families::Family;
 use super::iree::media::decode;
 use super::recorded::Recorded;
 use super::{Candidate, Heading, Job, Runtime, Started};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
-use crate::formats::dump::{self, Dump};
+use crate::formats::dump;
 use crate::plan::provenance::{Inputs, PortFacts, Provenance};
 use crate::plan::request::Request;
+use crate::plan::weights::WeightFile;
 use crate::plan::{Event, Events, Naming, Tolerance, TracedCase, TracedCases};
-use crate::tensor::Tensor;
 
 pub const RUNTIME: Runtime = Runtime { name: "trace", read };
 
@@ -28,7 +29,7 @@ struct Traced {
     case: TracedCase,
     digest: String,
     notes: Vec<String>,
-    weights: Option<Vec<(String, Tensor)>>,
+    weights: Option<Shipped>,
     tolerance: Option<Tolerance>,
 }
 
@@ -44,7 +45,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     job.request.iter().flat_map(Request::files).try_for_each(decode::check)?;
     let (digest, notes) = (trace.digest.clone(), trace.notes.clone());
     let case = trace.into_case(RUNTIME.name, job.dtype, job.request.clone())?;
-    let weights = job.weights.map(|path| Dump::open(path)?.tensors()).transpose()?;
+    let weights = job.weights.map(Shipped::overlay).transpose()?;
     let checkpoint = (job.open_checkpoint)()?;
     checkpoint.shards()?;
     let family =
@@ -80,7 +81,12 @@ impl Candidate for Traced {
         Heading { family: self.family.clone(), dtype, subject, short_name: RUNTIME.name.into() }
     }
 
+    fn weights(&self, events: &dyn Events) -> Result<Option<&WeightFile>> {
+        self.weights.as_ref().map(|shipped| shipped.read(&self.checkpoint, events)).transpose()
+    }
+
     fn start<'s>(&'s self, events: &'s dyn Events, _: &dyn Fn() -> bool) -> Result<Started<'s>> {
+        let weights = self.weights(events)?.map(WeightFile::tensors).transpose()?;
         events.send(Event::Provenance(Provenance::Port(PortFacts::Trace {
             name: RUNTIME.name,
             module_dtypes: self.case.module_dtypes.iter().cloned().collect(),
@@ -89,11 +95,11 @@ impl Candidate for Traced {
         })));
         events.send(Event::Provenance(Provenance::Inputs(Inputs::Trace {
             trace: self.digest.clone(),
-            weights: self.weights.as_deref().map(dump::digest_of),
+            weights: weights.as_deref().map(dump::digest_of),
             request: self.case.request.as_ref().map(Request::digest),
         })));
         self.notes.iter().for_each(|note| events.send(Event::Warning(note.clone())));
         let cases = std::slice::from_ref(&self.case).into();
-        Ok(replay(TracedCases { cases, weights: self.weights.as_deref().map(Into::into) }))
+        Ok(replay(TracedCases { cases, weights: weights.map(Into::into) }))
     }
 }

@@ -1,0 +1,133 @@
+//! The checkpoint as the reference of a converted file. A weight's noise floor is the error of
+//! rounding the checkpoint's own tensor to the file's format.
+
+mod calibrated;
+pub mod rounding;
+
+use serde_json::Value;
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::files::text::natural_key;
+use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, WeightFile, weight_stage};
+use crate::plan::{
+    Expectations, Expected, Gaps, Noise, Plan, PlannedStage, Reference, RequestId, RequestPlan, StageId,
+};
+use crate::tensor::{DType, Tensor};
+
+pub struct CheckpointWeights<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub file: &'a WeightFile,
+    pub case: &'a str,
+    /// Whether the file's weights were moved on purpose, to make up for their rounding.
+    pub is_calibrated: bool,
+}
+
+enum Item<'a> {
+    Setting(&'a StoredSetting),
+    Weight(&'a StoredWeight),
+    Missing(&'a str),
+}
+
+impl Item<'_> {
+    fn stage(&self) -> StageId {
+        match self {
+            Self::Setting(setting) => setting.stage(),
+            Self::Weight(weight) => weight.stage(),
+            Self::Missing(name) => weight_stage(name),
+        }
+    }
+}
+
+impl<'a> CheckpointWeights<'a> {
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let found = self.checkpoint.shards()?.tensors.get(name);
+        let lacking = || Error::Input(format!("the checkpoint has no `{name}`. Download it again."));
+        found.ok_or_else(lacking)?.1.clone()
+    }
+
+    /// A calibrated method may fold any scale into a vector, so that nothing is left to hold it to.
+    fn can_judge(&self, weight: &StoredWeight) -> bool {
+        !self.is_calibrated || self.tensor(weight.original()).is_ok_and(|tensor| tensor.shape().len() > 1)
+    }
+
+    /// Settings come first, since a wrong head count would explain a wrong weight.
+    fn items(&self) -> Vec<Item<'a>> {
+        let file = self.file;
+        let present = file.weights.iter().filter(|weight| self.can_judge(weight)).map(Item::Weight);
+        let mut weights: Vec<_> =
+            present.chain(file.missing.iter().map(|name| Item::Missing(name))).collect();
+        weights.sort_by_cached_key(|item| natural_key(&item.stage().to_string()));
+        file.settings.iter().map(Item::Setting).chain(weights).collect()
+    }
+
+    pub fn setting(&self, setting: &StoredSetting) -> Result<f64> {
+        let Some(path) = &setting.path else {
+            let text = self.checkpoint.text_config()?;
+            let by_heads = text.size("hidden_size")? / text.size("num_attention_heads")?;
+            let head_size: f64 = text.or("query_pre_attn_scalar", text.or("head_dim", by_heads as f64)?)?;
+            return Ok(head_size.powf(-0.5));
+        };
+        let config = Value::Object(self.checkpoint.config.values().clone());
+        let value = path.iter().fold(&config, |section, key| &section[key]);
+        value.as_f64().ok_or_else(|| self.checkpoint.config.invalid(&setting.key, "it must be a number"))
+    }
+
+    /// What `weight` is judged against, if it is a copy of `original`.
+    pub fn expect(&self, weight: &StoredWeight, original: Tensor) -> Result<Expected> {
+        let (truth, baseline) = if self.is_calibrated {
+            calibrated::truth_and_baseline(&original, &(weight.load)()?, weight.rounding)
+        } else {
+            (original.clone(), rounding::rounded(&original, weight.rounding))
+        };
+        let dtype = match weight.rounding {
+            Rounding::Float { dtype, .. } => dtype,
+            // What their scales are stored in.
+            Rounding::Fp8 { .. } | Rounding::Grid(_) => DType::F16,
+        };
+        Ok(Expected { dtype: Some(dtype), ..Expected::new(weight.stage(), truth, Noise::Baseline(baseline)) })
+    }
+
+    fn expected(&self, item: &Item<'_>) -> Result<Expected> {
+        match *item {
+            Item::Weight(weight) => self.expect(weight, self.tensor(weight.original())?),
+            Item::Missing(name) => Ok(Expected::new(item.stage(), self.tensor(name)?, Noise::Unknown)),
+            Item::Setting(setting) => {
+                // Files store their numbers as f32.
+                let truth = Tensor::new(&[1], vec![self.setting(setting)?]);
+                let baseline = Noise::Baseline(truth.cast(DType::F32));
+                Ok(Expected::new(item.stage(), truth, baseline))
+            }
+        }
+    }
+}
+
+impl Reference for CheckpointWeights<'_> {
+    fn plans(&self) -> Result<Vec<Plan>> {
+        let stages = self.items().iter().map(|item| PlannedStage::alone(item.stage())).collect();
+        let unjudged = self.file.weights.iter().filter(|weight| !self.can_judge(weight));
+        let unmatched = self.file.unmatched.iter().map(|(name, _)| name);
+        let named = |name: &String| weight_stage(name).to_string();
+        let gaps = Gaps {
+            uncovered: self.file.absent.iter().map(named).collect(),
+            trusted: unjudged.map(|weight| &weight.name).chain(unmatched).map(named).collect(),
+            ..Gaps::default()
+        };
+        Ok(vec![Plan::single(0, self.case, RequestPlan { stages, gaps, ..RequestPlan::default() })])
+    }
+
+    fn open(&self, _: &Plan, _: RequestId) -> Result<Box<dyn Expectations + '_>> {
+        Ok(Box::new(Items { reference: self, rest: self.items().into_iter() }))
+    }
+}
+
+struct Items<'a> {
+    reference: &'a CheckpointWeights<'a>,
+    rest: std::vec::IntoIter<Item<'a>>,
+}
+
+impl Expectations for Items<'_> {
+    fn next(&mut self) -> Result<Option<Expected>> {
+        self.rest.next().map(|item| self.reference.expected(&item)).transpose()
+    }
+}
