@@ -16,7 +16,7 @@ FAULTS = {
     "smolvlm": "placeholder-count",
     "qwen2": "bias-dropped rope-missing rope-theta activation norm-epsilon attention-scale gqa-order",
     "llama": "tied-head rope-low-precision bf16-accumulator softmax-low-precision f16-overflow"
-    " stale-slot padding-unmasked",
+    " cache-write-lost stale-slot padding-unmasked",
     "youtu": "rope-pairing",
 }
 # No hypothesis can guess a projector's weights.
@@ -26,7 +26,7 @@ UNNAMED = {"extra-projection"}
 def test_the_table_above_has_every_fault(parity):
     listed = json.loads(parity("faults", "--json").stdout)
     assert {fault["name"] for fault in listed} == set(" ".join(FAULTS.values()).split())
-    assert len(listed) == 36
+    assert len(listed) == 37
     assert [family["name"] for family in json.loads(parity("families", "--json").stdout)] == FAMILIES
 
 

@@ -115,3 +115,8 @@ def test_a_pinned_run_refuses_any_mismatch_by_name(parity, checkpoint, tmp_path)
         weights.seek(-1, 2)
         weights.write(b"\x3c")
     assert_refused(parity("run", *words), "model.safetensors has changed")
+
+
+def test_a_golden_does_not_stand_in_for_a_write_that_the_port_lost(parity):
+    words = ("--golden", "--case", "text_only", "--fault", "cache-write-lost")
+    assert breach(parity("run", "--family", "llama", *words), "kv.0.key")["actual"] == 0

@@ -26,10 +26,11 @@ fn every_stage_is_emitted_as_reviewed() {
         ("llava", DType::F32),
         ("smolvlm", DType::F32),
     ] {
-        let graphs = shallow(family, dtype).1.spec.smallest_graphs(dtype, &|_| DType::Bf16, NATIVE).unwrap();
+        let spec = shallow(family, dtype).1.spec;
+        let graphs = spec.smallest_graphs(dtype, &|_| DType::Bf16, NATIVE).unwrap();
         let new = graphs.into_iter().filter(|(_, module)| seen.insert(module.text.clone()));
         let text: String =
-            new.map(|(stage, module)| format!("// {}\n{}\n", stage.title(), module.text)).collect();
+            new.map(|(stage, module)| format!("// {}\n{}\n", stage.title(&spec), module.text)).collect();
         insta::assert_snapshot!(format!("{family}_{dtype}"), text);
     }
 }

@@ -41,7 +41,7 @@ impl Precompiler {
         stages.retain(|stage| !self.done().contains(stage));
         for stage in stages.into_iter().take_while(|_| go_on()) {
             let module = model.graph(stage, model.dtype, &self.compiler.target, false)?;
-            let title = stage.title();
+            let title = stage.title(&model.spec);
             self.compiler.compile(&module.text, || on_miss(title)).map_err(|error| error.about(title))?;
             self.done().insert(stage);
         }

@@ -1,15 +1,16 @@
 //! The one driver behind `run`, `generate` and `serve`: KV slots, prefill, and batched decode.
 
 use super::ahead::Precompiler;
-use super::decoder::{CACHED, CacheShape};
-use super::executor::{Call, Executor, Rows};
-use super::prefill::Chain;
+use super::cache::{Cache, Place};
+use super::decoder::CacheShape;
+use super::executor::Executor;
+use super::forward::DecoderSizes;
 use super::runtime::{Buffer, Target};
-use super::stages::{OUTPUT, Stage};
+use super::walk::{Member, Walk};
 use super::{Model, Prepared, buckets};
-use crate::error::{Error, Result};
-use crate::plan::{Flow, Holds, RequestId, StageSink};
-use crate::tensor::{DType, Tensor};
+use crate::error::{Error, Result, refuse};
+use crate::plan::{Flow, Holds, RequestId, StageOutput, StageSink};
+use crate::tensor::Tensor;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
@@ -53,20 +54,12 @@ pub struct Engine<'m> {
     pub model: &'m Model,
     executor: Executor<'m>,
     pub shape: CacheShape,
-    /// For each layer that has run, its two tensors. They never leave the device.
-    cache: Vec<[Buffer; 2]>,
+    cache: Cache,
     slots: Vec<Option<Sequence>>,
     /// Sees each decode step's inputs first.
     pub decode_wrapper: Option<DecodeWrapper>,
     /// Fills a freed slot with NaN, so that any leak from it shows.
     pub poison_freed_slots: bool,
-}
-
-/// The lowest id wins a tie. A NaN never wins.
-fn argmax(logits: &Tensor) -> u32 {
-    let best =
-        |best: (usize, f64), (id, logit): (usize, f64)| if logit > best.1 { (id, logit) } else { best };
-    logits.to_f64().into_iter().enumerate().fold((0, f64::NEG_INFINITY), best).0 as u32
 }
 
 impl<'m> Engine<'m> {
@@ -82,7 +75,7 @@ impl<'m> Engine<'m> {
             model,
             executor,
             shape,
-            cache: Vec::new(),
+            cache: Cache::default(),
             slots,
             decode_wrapper: None,
             poison_freed_slots: false,
@@ -128,51 +121,54 @@ impl<'m> Engine<'m> {
             );
             return Err(Error::Input(message).into());
         }
-        let (executor, spec, tokens) = (&self.executor, &self.model.spec, buckets::rows(length));
-        let mut chain = Chain { executor, sink, request, step: 0 };
-        let mut hidden = chain.embeddings(spec, prepared)?;
-
-        let shared = [
-            (
-                "positions",
-                executor.upload(&prepared.positions.permute(&[1, 0]).pad_rows(tokens).permute(&[1, 0]))?,
-            ),
-            (
-                "visible",
-                executor.indexes(
-                    [spec.causality.visible(&prepared.positions), vec![1; tokens - length]].concat(),
-                    tokens,
-                )?,
-            ),
-            ("length", executor.indexes(vec![length], 1)?),
-            ("slot", executor.indexes(vec![slot], 1)?),
-        ];
-        for layer in 0..spec.decoder.depth {
-            if self.cache.len() == layer {
-                let [key, value] = spec
-                    .decoder
-                    .cache_shapes(self.shape)
-                    .map(|shape| executor.upload(&Tensor::zeros(self.model.dtype, &shape)));
-                self.cache.push([key?, value?]);
-            }
-            let call = run_layer(
-                executor,
-                Stage::Prefill { layer, tokens, cache: self.shape },
-                hidden,
-                &shared,
-                &mut self.cache[layer],
-            )?;
-            hidden = chain.pass_on(Holds::Layer { index: layer }, None, &call, 0..length)?;
-            offer_cached(&mut chain, layer, &call, 0..length, &mut self.cache[layer], slot, 0)?;
-        }
-        let inputs = [("hidden", hidden), ("picks", executor.indexes(vec![length - 1], 1)?)];
-        let token = choose(&mut chain, &executor.run(Stage::Logits { rows: tokens, picks: 1 }, inputs)?, 0)?;
+        let spec = &self.model.spec;
+        let sizes = DecoderSizes::of_prompt(spec, prepared.plan.as_ref(), buckets::rows(length), self.shape);
+        let shared = self.prompt_inputs(prepared, sizes.rows, slot)?;
+        let member =
+            Member { request, step: 0, rows: 0..length, place: Place { slot, offset: 0, tokens: length } };
+        let mut walk = Walk::new(self.model, &self.executor, sink);
+        walk.before_decoder(&member, prepared)?;
+        let token = walk.decoder(&[member], sizes, &shared, &mut self.cache)?[0];
 
         let next_position = prepared.positions.to_indexes().into_iter().max().unwrap_or(0) + 1;
         let (delta, max_new_tokens) = (next_position as isize - length as isize, prepared.max_new_tokens);
         self.slots[slot] =
             Some(Sequence { request, prompt_length: length, delta, tokens: Vec::new(), max_new_tokens });
         self.accept(slot, token, sink)
+    }
+
+    /// What the decoder's steps may ask of a prompt, padded to `tokens`.
+    fn prompt_inputs(
+        &self,
+        prepared: &Prepared,
+        tokens: usize,
+        slot: usize,
+    ) -> Result<Vec<(&'static str, Buffer)>> {
+        let (executor, spec, length) = (&self.executor, &self.model.spec, prepared.ids.len());
+        let flags: Vec<usize> = prepared.is_feature.iter().map(|&flag| usize::from(flag)).collect();
+        if let Some((vision, plan)) = spec.vision.as_ref().zip(prepared.plan.as_ref()) {
+            let (placed, made) = (flags.iter().sum::<usize>(), plan.units * vision.tower.unit_tokens());
+            if placed != made {
+                refuse!(
+                    "the merger gives {made} features for {placed} placeholders. Use this model's own tokenizer."
+                );
+            }
+        }
+        let feature_rows = flags
+            .iter()
+            .scan(0, |before, flag| Some(std::mem::replace(before, *before + flag) * flag))
+            .collect();
+        let positions = prepared.positions.permute(&[1, 0]).pad_rows(tokens).permute(&[1, 0]);
+        let visible = [spec.causality.visible(&prepared.positions), vec![1; tokens - length]].concat();
+        Ok(vec![
+            ("ids", executor.indexes(prepared.ids.iter().map(|&id| id as usize).collect(), tokens)?),
+            ("feature_rows", executor.indexes(feature_rows, tokens)?),
+            ("is_feature", executor.indexes(flags, tokens)?),
+            ("positions", executor.upload(&positions)?),
+            ("visible", executor.indexes(visible, tokens)?),
+            ("length", executor.indexes(vec![length], 1)?),
+            ("slot", executor.indexes(vec![slot], 1)?),
+        ])
     }
 
     /// One new token for every active slot, in one batched call for each layer.
@@ -208,41 +204,20 @@ impl<'m> Engine<'m> {
             (decoder.rope.sections.len(), column(0, |row| row.offset.saturating_add_signed(row.delta)));
         let shared = [
             ("positions", executor.upload(&Tensor::indexes(&[axes, slots], positions.repeat(axes)))?),
+            ("ids", executor.indexes(column(0, |row| row.token as usize), slots)?),
             ("offsets", executor.indexes(column(0, |row| row.offset), slots)?),
             ("visible", executor.indexes(column(1, |row| row.visible), slots)?),
         ];
-        let ids = executor.indexes(column(0, |row| row.token as usize), slots)?;
-        let mut hidden =
-            executor.run(Stage::Embeddings { tokens: slots, features: 0 }, [("ids", ids)])?.output(OUTPUT);
-
-        for layer in 0..decoder.depth {
-            let call = run_layer(
-                executor,
-                Stage::Decode { layer, cache: self.shape },
-                hidden,
-                &shared,
-                &mut self.cache[layer],
-            )?;
-            hidden = call.output(OUTPUT);
-            for (row, &step) in rows.iter().zip(&steps) {
-                let (mut chain, range) =
-                    (Chain { executor, sink, request: row.request, step }, row.slot..row.slot + 1);
-                let replacement = chain.device(
-                    Holds::Layer { index: layer },
-                    None,
-                    &Rows { call: &call, output: OUTPUT, range: range.clone() },
-                )?;
-                hidden = chain.replaced(hidden, range.clone(), replacement)?;
-                offer_cached(&mut chain, layer, &call, range, &mut self.cache[layer], row.slot, row.offset)?;
-            }
-        }
-        let inputs = [("hidden", hidden), ("picks", executor.indexes((0..slots).collect(), slots)?)];
-        let call = executor.run(Stage::Logits { rows: slots, picks: slots }, inputs)?;
-        let mut chosen = Vec::new();
-        for (row, &step) in rows.iter().zip(&steps) {
-            chosen.push(choose(&mut Chain { executor, sink, request: row.request, step }, &call, row.slot)?);
-        }
-        drop(call);
+        let member = |(row, step): (&DecodeRow, usize)| Member {
+            request: row.request,
+            step,
+            rows: row.slot..row.slot + 1,
+            place: Place { slot: row.slot, offset: row.offset, tokens: 1 },
+        };
+        let members: Vec<Member> = rows.iter().zip(steps).map(member).collect();
+        let sizes = DecoderSizes::of_decode(self.shape);
+        let chosen =
+            Walk::new(self.model, executor, sink).decoder(&members, sizes, &shared, &mut self.cache)?;
         rows.iter().zip(chosen).map(|(row, token)| self.accept(row.slot, token, sink)).collect()
     }
 
@@ -271,81 +246,18 @@ impl<'m> Engine<'m> {
         };
         let tokens = self.slots[slot].take().map(|sequence| sequence.tokens).unwrap_or_default();
         if self.poison_freed_slots {
-            for buffer in self.cache.iter_mut().flatten() {
-                let (context, row) = (buffer.shape()[2], buffer.shape()[1] * buffer.shape()[3]);
-                *buffer = with_rows(
-                    &self.executor,
-                    buffer,
-                    slot,
-                    0,
-                    &Tensor::new(&[context, row], vec![f32::NAN; context * row]),
-                )?;
-            }
+            self.cache.poison(&self.executor, slot)?;
         }
-        let tokens = Tensor::index_vector(tokens.into_iter().map(|token| token as usize).collect());
-        Chain { executor: &self.executor, sink, request, step: 0 }.host(Holds::Tokens, tokens).map(drop)
+        if sink.wants(request)? {
+            let tokens = Tensor::index_vector(tokens.into_iter().map(|token| token as usize).collect());
+            sink.stage(StageOutput::new(Holds::Tokens.in_prompt().of_request(request), tokens))?;
+        }
+        Ok(())
     }
 
     /// Drops every request and the cache. Programs and weights stay.
     pub fn reset(&mut self) {
         self.slots.fill_with(|| None);
-        self.cache.clear();
+        self.cache = Cache::default();
     }
-}
-
-fn run_layer<'e>(
-    executor: &'e Executor<'e>,
-    stage: Stage,
-    hidden: Buffer,
-    shared: &[(&str, Buffer)],
-    cache: &mut [Buffer; 2],
-) -> Result<Call<'e>> {
-    let own = [("hidden", hidden), ("cache.key", cache[0].clone()), ("cache.value", cache[1].clone())];
-    let call = executor.run(stage, shared.iter().cloned().chain(own))?;
-    *cache = [call.output("cache.key"), call.output("cache.value")];
-    Ok(call)
-}
-
-fn offer_cached(
-    chain: &mut Chain<'_>,
-    index: usize,
-    call: &Call<'_>,
-    range: std::ops::Range<usize>,
-    cache: &mut [Buffer; 2],
-    slot: usize,
-    offset: usize,
-) -> Flow {
-    let stages = [Holds::CachedKey { index }, Holds::CachedValue { index }];
-    for ((output, holds), buffer) in CACHED.into_iter().zip(stages).zip(cache) {
-        if let Some(rows) = chain.device(holds, None, &Rows { call, output, range: range.clone() })? {
-            *buffer = with_rows(chain.executor, buffer, slot, offset, &rows)?;
-        }
-    }
-    Ok(())
-}
-
-/// A cache with `[tokens, heads * width]` rows written into one slot. It goes through the host,
-/// which only checks do: inference writes on the device.
-fn with_rows(
-    executor: &Executor<'_>,
-    cache: &Buffer,
-    slot: usize,
-    offset: usize,
-    rows: &Tensor,
-) -> Result<Buffer> {
-    let whole = cache.download()?;
-    let (dtype, shape): (DType, _) = (whole.dtype(), whole.shape());
-    let (heads, context, width) = (shape[1], shape[2], shape[3] * dtype.size());
-    let mut bytes = whole.bytes().to_vec();
-    for (at, piece) in rows.cast(dtype).bytes().chunks(width).enumerate() {
-        bytes[((slot * heads + at % heads) * context + offset + at / heads) * width..][..width]
-            .copy_from_slice(piece);
-    }
-    executor.upload(&Tensor::from_bytes(dtype, shape, bytes)?)
-}
-
-fn choose(chain: &mut Chain<'_>, call: &Call<'_>, row: usize) -> Flow<u32> {
-    let rows = Rows { call, output: OUTPUT, range: row..row + 1 };
-    chain.device(Holds::Logits, None, &rows)?;
-    chain.sink.token(chain.request, argmax(&rows.download()?))
 }

@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::Model;
 use super::blocks::PART;
 use super::hlo::{Argument, Module, Source, Tile};
@@ -58,6 +60,18 @@ fn named<'b>(buffers: &'b [(String, Buffer)], name: &str) -> &'b Buffer {
     &found.unwrap_or_else(|| panic!("the driver and the graph disagree on `{name}`")).1
 }
 
+/// In pieces, since a cast passes through f64.
+fn converted(weight: &Tensor, dtype: DType) -> Tensor {
+    const PIECE: usize = 1 << 16;
+    if weight.dtype() == dtype {
+        return weight.clone();
+    }
+    let (flat, count) = (weight.reshape(&[weight.len()]), weight.len());
+    let piece = |start: usize| flat.slice(0, start..count.min(start + PIECE)).cast(dtype);
+    let pieces: Vec<Tensor> = (0..count).into_par_iter().step_by(PIECE).map(piece).collect();
+    Tensor::concat(&pieces).reshape(weight.shape())
+}
+
 impl<'m> Executor<'m> {
     pub fn new(model: &'m Model, target: Target, on_compile: Box<dyn Fn(&str) + 'm>) -> Result<Self> {
         let device = Device::open(target.device)?;
@@ -93,8 +107,9 @@ impl<'m> Executor<'m> {
         let program = match known {
             Some(program) => program,
             None => {
-                let compiled = self.compiler.compile(&module.text, || (self.on_compile)(stage.title()));
-                Rc::new(self.device.load(&compiled.map_err(|error| error.about(stage.title()))?)?)
+                let title = stage.title(&self.model.spec);
+                let compiled = self.compiler.compile(&module.text, || (self.on_compile)(title));
+                Rc::new(self.device.load(&compiled.map_err(|error| error.about(title))?)?)
             }
         };
         self.programs.borrow_mut().insert(key, program.clone());
@@ -117,7 +132,7 @@ impl<'m> Executor<'m> {
         if let Some(buffer) = self.weights.borrow().get(&key) {
             return Ok(buffer.clone());
         }
-        let converted = self.model.weights.get(&key.0).cast(dtype);
+        let converted = converted(self.model.weights.get(&key.0), dtype);
         let weight = tile.map_or_else(|| converted.clone(), |tile| tile.pack(&converted));
         memory::touch_ahead(weight.bytes().len());
         let buffer = self.upload(&weight)?;

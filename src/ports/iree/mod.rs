@@ -4,6 +4,7 @@
 pub mod ahead;
 pub mod blocks;
 pub mod buckets;
+mod cache;
 mod candidate;
 pub mod decoder;
 pub mod engine;
@@ -13,10 +14,10 @@ mod family_job;
 pub mod faults;
 pub mod fixture;
 pub mod floor;
+pub mod forward;
 pub mod hlo;
 pub mod media;
 mod model;
-mod prefill;
 mod prepare;
 pub mod prompt;
 pub mod qualification;
@@ -25,6 +26,7 @@ pub mod schedule;
 mod spec;
 pub mod stages;
 pub mod vision;
+mod walk;
 mod weights;
 
 pub use candidate::{Options, RUNTIME};

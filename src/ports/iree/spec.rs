@@ -3,6 +3,7 @@
 use super::blocks::Accumulators;
 use super::decoder::Decoder;
 use super::decoder::positions::{Causality, Routing};
+use super::forward::Forward;
 use super::media::{Layout, Processor};
 use super::vision::plan::Grid;
 use super::vision::{Geometry, Tower};
@@ -11,6 +12,8 @@ use super::vision::{Geometry, Tower};
 pub struct Spec {
     pub vision: Option<Vision>,
     pub decoder: Decoder,
+    /// The order in which those run, and what each reads.
+    pub forward: Forward,
     pub routing: Routing,
     pub causality: Causality,
     pub accumulators: Accumulators,
@@ -48,6 +51,7 @@ impl Spec {
         Self {
             vision: None,
             decoder,
+            forward: Forward::default(),
             routing,
             causality: Causality::Index,
             accumulators: Accumulators::default(),

@@ -1,83 +1,80 @@
-//! Every compiled stage as a value. With a spec and a dtype, it gives its graph.
+//! A step of the forward pass at one size. With a spec and a dtype, it gives its graph.
 
 use super::Spec;
 use super::blocks::{Builder, Kernels};
-use super::decoder::{CacheShape, LAYER_PREFIX};
+use super::decoder::CacheShape;
+use super::forward::{DecoderSizes, Phase, TowerSizes};
 use super::hlo::{Graph, Module};
-use super::vision::Geometry;
-use super::vision::plan::{Plan, SegmentShape};
+use super::vision::Tower;
+use super::vision::plan::Plan;
 use crate::error::{Error, Result};
 use crate::tensor::DType;
 
 /// The name of every stage's main result.
 pub const OUTPUT: &str = "output";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum TowerStep {
-    Rope,
-    Embed,
-    Block { layer: usize, segments: SegmentShape },
-    Norm,
-    Merger,
-    Restore,
-}
-
-/// Every size here is a bucket.
+/// `step` is a place in the tower's or the decoder's list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stage {
-    Tower { step: TowerStep, units: usize },
-    Embeddings { tokens: usize, features: usize },
-    Prefill { layer: usize, tokens: usize, cache: CacheShape },
-    Decode { layer: usize, cache: CacheShape },
+    Tower { step: usize, sizes: TowerSizes },
+    Decoder { step: usize, sizes: DecoderSizes },
     Logits { rows: usize, picks: usize },
 }
 
+fn tower_of(spec: &Spec) -> &Tower {
+    &spec.vision.as_ref().expect("only a model with a tower has its steps").tower
+}
+
+impl DecoderSizes {
+    pub fn of_prompt(spec: &Spec, plan: Option<&Plan>, tokens: usize, cache: CacheShape) -> Self {
+        let features = plan.map_or(0, |plan| plan.bucket * tower_of(spec).unit_tokens());
+        Self { phase: Phase::Prefill, rows: tokens, features, cache }
+    }
+
+    pub fn of_decode(cache: CacheShape) -> Self {
+        Self { phase: Phase::Decode, rows: cache.slots, features: 0, cache }
+    }
+}
+
 impl Stage {
+    pub fn in_tower(spec: &Spec, step: usize, plan: &Plan) -> Self {
+        let reach = spec.forward.tower[step].block.reach(tower_of(spec));
+        let segments = reach.map(|reach| plan.segment_shape(reach));
+        Self::Tower { step, sizes: TowerSizes { units: plan.bucket, segments } }
+    }
+
+    /// A prompt has logits for its last token only.
+    pub fn logits(DecoderSizes { phase, rows, .. }: DecoderSizes) -> Self {
+        Self::Logits { rows, picks: if phase == Phase::Prefill { 1 } else { rows } }
+    }
+
     /// The stages that a request goes through, in order.
     pub fn all(spec: &Spec, plan: Option<&Plan>, tokens: usize, cache: CacheShape) -> Vec<Self> {
-        let (mut stages, mut features) = (Vec::new(), 0);
-        if let (Some(vision), Some(plan)) = (&spec.vision, plan) {
-            stages.extend(
-                TowerStep::all(&vision.tower, plan)
-                    .into_iter()
-                    .map(|step| Self::Tower { step, units: plan.bucket }),
-            );
-            features = plan.bucket * vision.tower.unit_tokens();
+        let mut stages = Vec::new();
+        if let Some(plan) = plan {
+            stages.extend((0..spec.forward.tower.len()).map(|step| Self::in_tower(spec, step, plan)));
         }
-        stages.push(Self::Embeddings { tokens, features });
-        stages.extend((0..spec.decoder.depth).map(|layer| Self::Prefill { layer, tokens, cache }));
-        stages.push(Self::Logits { rows: tokens, picks: 1 });
-        stages.push(Self::Embeddings { tokens: cache.slots, features: 0 });
-        stages.extend((0..spec.decoder.depth).map(|layer| Self::Decode { layer, cache }));
-        stages.push(Self::Logits { rows: cache.slots, picks: cache.slots });
+        for sizes in [DecoderSizes::of_prompt(spec, plan, tokens, cache), DecoderSizes::of_decode(cache)] {
+            let steps = &spec.forward.decoder;
+            let needed = (0..steps.len()).filter(|&step| steps[step].block.is_needed(sizes));
+            stages.extend(needed.map(|step| Self::Decoder { step, sizes }));
+            stages.push(Self::logits(sizes));
+        }
         stages
     }
 
-    /// What goes before the names of the stage's weights. Layers differ in this alone, so they
-    /// share one program.
     pub fn weight_prefix(self, spec: &Spec) -> String {
-        match (self, &spec.vision) {
-            (Self::Tower { step: TowerStep::Block { layer, .. }, .. }, Some(vision)) => {
-                format!("{}{layer}.", vision.tower.block_prefix)
-            }
-            (Self::Prefill { layer, .. } | Self::Decode { layer, .. }, _) => {
-                format!("{LAYER_PREFIX}{layer}.")
-            }
-            _ => String::new(),
+        match self {
+            Self::Tower { step, .. } => spec.forward.tower[step].block.weight_prefix(tower_of(spec)),
+            Self::Decoder { step, .. } => spec.forward.decoder[step].block.weight_prefix(),
+            Self::Logits { .. } => String::new(),
         }
     }
 
-    pub fn title(self) -> &'static str {
+    pub fn title(self, spec: &Spec) -> &'static str {
         match self {
-            Self::Tower { step: TowerStep::Rope, .. } => "the rotary table",
-            Self::Tower { step: TowerStep::Embed, .. } => "the patch embedding",
-            Self::Tower { step: TowerStep::Block { .. }, .. } => "a vision block",
-            Self::Tower { step: TowerStep::Norm, .. } => "the tower's norm",
-            Self::Tower { step: TowerStep::Merger, .. } => "the merger",
-            Self::Tower { step: TowerStep::Restore, .. } => "the restored order",
-            Self::Embeddings { .. } => "the embeddings",
-            Self::Prefill { .. } => "a prefill layer",
-            Self::Decode { .. } => "a decode layer",
+            Self::Tower { step, .. } => spec.forward.tower[step].block.title(),
+            Self::Decoder { step, sizes } => spec.forward.decoder[step].block.title(sizes.phase),
             Self::Logits { .. } => "the logits",
         }
     }
@@ -102,46 +99,13 @@ impl Stage {
             with_parts,
         };
         let output = match self {
-            Self::Tower { step, units } => {
-                let tower = &spec.vision.as_ref().expect("only a model with a tower plans its stages").tower;
-                match (step, &tower.geometry, &tower.norm) {
-                    (TowerStep::Rope, Geometry::Packed(packed), _) => tower.rope(b, packed, units),
-                    (TowerStep::Embed, ..) => tower.embed(b, units),
-                    (TowerStep::Block { segments, .. }, ..) => tower.layer(b, units, segments),
-                    (TowerStep::Norm, _, Some(norm)) => norm.apply(b, tower.hidden(b, "hidden", units)),
-                    (TowerStep::Merger, ..) => tower.merge(b, units),
-                    (TowerStep::Restore, ..) => tower.restore(b, units),
-                    (TowerStep::Rope | TowerStep::Norm, ..) => {
-                        unreachable!("a tower plans only the steps that it has")
-                    }
-                }
-            }
-            Self::Embeddings { tokens, features } => spec.decoder.embed(b, tokens, features),
-            Self::Prefill { tokens, cache, .. } => spec.decoder.prefill(b, tokens, cache),
-            Self::Decode { cache, .. } => spec.decoder.decode(b, cache),
+            Self::Tower { step, sizes } => spec.forward.tower[step].block.graph(tower_of(spec), b, sizes),
+            Self::Decoder { step, sizes } => spec.forward.decoder[step].block.graph(&spec.decoder, b, sizes),
             Self::Logits { rows, picks } => spec.decoder.logits(b, rows, picks),
         };
         graph.output(OUTPUT, output);
         graph.finish().map_err(|cause| {
-            Error::Input(format!("the config's sizes do not fit together in {}: {cause}.", self.title()))
+            Error::Input(format!("the config's sizes do not fit together in {}: {cause}.", self.title(spec)))
         })
-    }
-}
-
-impl TowerStep {
-    pub fn all(tower: &super::vision::Tower, plan: &Plan) -> Vec<Self> {
-        let packed = matches!(tower.geometry, Geometry::Packed(_));
-        let blocks = tower
-            .reaches
-            .iter()
-            .enumerate()
-            .map(|(layer, &reach)| Self::Block { layer, segments: plan.segment_shape(reach) });
-        let before = packed.then_some(Self::Rope).into_iter().chain([Self::Embed]);
-        let after = [
-            tower.norm.as_ref().map(|_| Self::Norm),
-            Some(Self::Merger),
-            tower.has_windows().then_some(Self::Restore),
-        ];
-        before.chain(blocks).chain(after.into_iter().flatten()).collect()
     }
 }

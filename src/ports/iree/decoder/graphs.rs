@@ -5,7 +5,16 @@ use crate::ports::iree::blocks::{Attention, Builder, RopeTable};
 use crate::ports::iree::hlo::Value;
 
 /// The two tensors that each layer caches. For MLA they are the latent and the rotated key.
-pub const CACHED: [&str; 2] = ["key", "value"];
+pub const CACHED: [CachedNames; 2] = [
+    CachedNames { whole: "cache.key", new_rows: "key" },
+    CachedNames { whole: "cache.value", new_rows: "value" },
+];
+
+/// What a layer's graph calls one of them.
+pub struct CachedNames {
+    pub whole: &'static str,
+    pub new_rows: &'static str,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CacheShape {
@@ -25,6 +34,12 @@ struct Projected<'g> {
     cached: [Value<'g>; 2],
 }
 
+/// The cache with a prompt's `[tokens, heads, width]` rows at the start of a slot.
+pub fn write_prompt<'g>(cache: Value<'g>, slot: Value<'g>, rows: Value<'g>) -> Value<'g> {
+    let rows = rows.slice(0, 0..rows.dim(0).min(cache.dim(2))).permute(&[1, 0, 2]);
+    cache.overwrite(&[slot], rows.reshape(&[&[1], &rows.shape()[..]].concat()))
+}
+
 impl Decoder {
     /// `[slots, heads, context, width]` for each of [`CACHED`].
     pub fn cache_shapes(&self, CacheShape { slots, context }: CacheShape) -> [[usize; 4]; 2] {
@@ -35,23 +50,14 @@ impl Decoder {
         widths.map(|width| [slots, heads, context, width])
     }
 
-    /// A token with a feature row takes that in place of its embedding.
-    pub fn embed<'g>(&self, b: Builder<'g>, tokens: usize, features: usize) -> Value<'g> {
+    pub fn embed<'g>(&self, b: Builder<'g>, tokens: usize) -> Value<'g> {
         let (name, shape) = (format!("{EMBEDDING}.weight"), [self.vocabulary, self.width]);
         let ids = b.indexes("ids", &[tokens]);
         // A tied head has the table in tiles, and one copy serves both.
         let packed = (self.head.name == EMBEDDING).then(|| b.packed_weight(&name, shape)).flatten();
-        let text = packed
+        packed
             .map_or_else(|| b.stored_weight(&name, &shape).rows(ids), |table| table.packed_rows(ids))
-            .to(b.dtype);
-        if features == 0 {
-            return text;
-        }
-        let seen = b.input("features", &[features, self.width]).rows(b.indexes("feature_rows", &[tokens]));
-        b.indexes("is_feature", &[tokens])
-            .reshape(&[tokens, 1])
-            .less_than(b.graph.index(1))
-            .select(text, seen)
+            .to(b.dtype)
     }
 
     pub fn logits<'g>(&self, b: Builder<'g>, rows: usize, picks: usize) -> Value<'g> {
@@ -59,14 +65,17 @@ impl Decoder {
         self.head.apply(b, self.final_norm.apply(b, x))
     }
 
-    /// One request's whole prompt. What it caches is written to its slot.
-    pub fn prefill<'g>(&self, b: Builder<'g>, tokens: usize, cache: CacheShape) -> Value<'g> {
+    /// One request's whole prompt. `write` puts what it caches into its slot.
+    pub fn prefill<'g>(
+        &self,
+        b: Builder<'g>,
+        tokens: usize,
+        cache: CacheShape,
+        write: fn(Value<'g>, Value<'g>, Value<'g>) -> Value<'g>,
+    ) -> Value<'g> {
         self.layer(b, tokens, |Projected { query, cached }| {
             let slot = b.indexes("slot", &[1]).element(0);
-            self.update_cache(b, cache, cached, |cache, rows| {
-                let rows = rows.slice(0, 0..tokens.min(cache.dim(2))).permute(&[1, 0, 2]);
-                cache.overwrite(&[slot], rows.reshape(&[&[1], &rows.shape()[..]].concat()))
-            });
+            self.update_cache(b, cache, cached, |cache, rows| write(cache, slot, rows));
             let [key, value] = match &self.mixer {
                 Mixer::Grouped(_) => cached,
                 Mixer::Latent(latent) => self.expand_latent(b, latent, cached),
@@ -241,11 +250,11 @@ impl Decoder {
     ) -> [Value<'g>; 2] {
         let shapes = self.cache_shapes(cache);
         [0, 1].map(|which| {
-            let (name, rows) = (format!("cache.{}", CACHED[which]), new[which]);
-            let before = b.input(&name, &shapes[which]);
+            let (name, rows) = (CACHED[which].whole, new[which]);
+            let before = b.input(name, &shapes[which]);
             let after = write(before, rows);
-            b.graph.output(CACHED[which], rows.reshape(&[rows.dim(0), rows.dim(1) * rows.width()]));
-            b.graph.output_in_place(&name, after, before);
+            b.graph.output(CACHED[which].new_rows, rows.reshape(&[rows.dim(0), rows.dim(1) * rows.width()]));
+            b.graph.output_in_place(name, after, before);
             after
         })
     }

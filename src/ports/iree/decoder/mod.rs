@@ -3,7 +3,7 @@
 mod graphs;
 pub mod positions;
 
-pub use graphs::{CACHED, CacheShape};
+pub use graphs::{CACHED, CacheShape, write_prompt};
 use serde_json::json;
 
 use super::blocks::{Activation, Linear, Mlp, Norm, NormKind, Pairing, Rope, RopeScaling};

@@ -6,6 +6,7 @@ mod smolvlm;
 mod text;
 pub mod youtu;
 
+use super::forward::Forward;
 use super::{Spec, SpecOptions, Vision};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, refuse};
@@ -23,6 +24,8 @@ pub struct Family {
     read_text: fn(&Checkpoint) -> Result<Spec>,
     /// Apart from the decoder, since a context floor needs nothing else.
     pub read_vision: Option<ReadVision>,
+    /// Composes the list of steps, once both sides are read.
+    forward: fn(&Checkpoint, &Spec) -> Result<Forward>,
     /// Whether the output head is the embedding when the config does not say.
     pub tied_by_default: bool,
     /// Whether a stored head is used even when the config says tied, as transformers does.
@@ -53,6 +56,7 @@ impl Family {
             model_type: name,
             read_text,
             read_vision: None,
+            forward: |_, spec| Ok(Forward::straight(spec)),
             tied_by_default: false,
             stored_head_wins: true,
             layouts: &[&[]],
@@ -106,6 +110,7 @@ impl Family {
                 );
             }
         }
+        spec.forward = (self.forward)(checkpoint, &spec)?;
         Ok(spec)
     }
 

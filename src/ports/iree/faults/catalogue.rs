@@ -2,7 +2,7 @@
 
 use ndarray::Array2;
 
-use super::{Earlier, Effect, Fault, Kind};
+use super::{Earlier, Effect, Fault, Kind, steps};
 use crate::plan::Holds;
 use crate::ports::iree::blocks::{Accumulator, Activation, Norm, Pairing};
 use crate::ports::iree::decoder::positions::{Causality, Routing};
@@ -46,7 +46,7 @@ const fn slot(fault: Fault) -> Fault {
 use Effect::{Decode, Edit, Output};
 
 #[rustfmt::skip]
-pub static FAULTS: [Fault; 36] = [
+pub static FAULTS: [Fault; 37] = [
     fault("exif-ignored", "the orientation tag is not applied",
         |spec| at(spec.vision.is_some(), RESIZED), Edit(|spec| processors(spec, |images| images.apply_exif = false))),
     fault("channel-order", "BGR for RGB",
@@ -102,7 +102,7 @@ pub static FAULTS: [Fault; 36] = [
         }))),
     fault("feature-layer", "the features come from the layer before the right one",
         |spec| at(tower(spec)?.merger.sources.iter().any(|&state| state > 0), "vision.merger"),
-        Edit(|spec| edit_tower(spec, |tower| tower.merger.sources.iter_mut().for_each(|state| *state = state.saturating_sub(1))))),
+        Edit(steps::merge_earlier_states)),
     fault("extra-norm", "the tower's last norm is applied to the features",
         |spec| at(!tower(spec)?.merger.sources.is_empty(), "vision.merger"),
         Edit(|spec| edit_tower(spec, |tower| tower.merger.norm = Some(llava::unused_norm(tower))))),
@@ -132,6 +132,8 @@ pub static FAULTS: [Fault; 36] = [
             let latest = rows.iter().max_by_key(|row| row.request).map_or(0, |row| row.delta);
             rows.iter_mut().for_each(|row| row.delta = latest);
         }))),
+    slot(fault("cache-write-lost", "prefill computes its keys and values, and never writes them to the cache",
+        |_| at(true, "kv.0.key"), Edit(steps::lose_prefill_writes))),
     slot(fault("stale-slot", "a reused slot keeps its last request's length",
         |_| at(true, DECODE), Decode(|rows, history| for row in rows {
             row.visible = *history.entry(row.slot).and_modify(|filled| *filled = row.visible.max(*filled)).or_insert(row.visible);

@@ -2,6 +2,7 @@
 //! the inference path itself has no branch for any of them.
 
 mod catalogue;
+mod steps;
 
 use std::collections::HashMap;
 
