@@ -19,6 +19,7 @@ pub use shards::Shards;
 use tempfile::TempDir;
 
 use crate::error::{Error, Result, refuse};
+use crate::files::watch::Watch;
 use crate::files::{self, digest, folders, text};
 
 /// Besides weights, the files that can change a result.
@@ -34,8 +35,25 @@ pub struct Checkpoint {
     /// The config as the oracle must get it, where transformers would misread the file.
     mended_config: Option<Value>,
     shards: OnceLock<Result<Shards>>,
+    /// On the settings files, from before any was read.
+    watches: Vec<Watch>,
     /// Set for a fixture, whose weights are seeded and whose folder is removed with it.
     pub scratch: Option<TempDir>,
+}
+
+fn settings_files(folder: &Path) -> Result<Vec<String>> {
+    let mut names = folders::entry_names(folder)?;
+    names.retain(|name| {
+        SETTINGS_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) && folder.join(name).is_file()
+    });
+    Ok(names)
+}
+
+fn watch_settings(folder: &Path) -> Result<Vec<Watch>> {
+    // Any other text file may be a log that grows beside the model.
+    let is_read =
+        |name: &&String| !name.ends_with(".txt") || ["merges.txt", "vocab.txt"].contains(&name.as_str());
+    settings_files(folder)?.iter().filter(is_read).map(|name| Watch::by_name(&folder.join(name))).collect()
 }
 
 impl Checkpoint {
@@ -48,6 +66,7 @@ impl Checkpoint {
                 folder.display()
             );
         }
+        let watches = watch_settings(folder)?;
         let as_written = Section::new(path.display(), text::read_json(&path)?)?;
         let mended_config = text_config::merged(&as_written)?;
         let config =
@@ -63,6 +82,7 @@ impl Checkpoint {
             config,
             mended_config,
             shards: OnceLock::new(),
+            watches,
             scratch: None,
         })
     }
@@ -143,21 +163,16 @@ impl Checkpoint {
         self.shards.get_or_init(|| Shards::open(&self.folder)).as_ref().map_err(Error::clone)
     }
 
-    fn settings_files(&self) -> Result<Vec<String>> {
-        let mut names = folders::entry_names(&self.folder)?;
-        names.retain(|name| {
-            SETTINGS_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) && self.folder.join(name).is_file()
-        });
-        Ok(names)
-    }
-
-    /// The SHA-256 of each file that a run reads.
+    /// The SHA-256 of each file that a run reads, as it was when parity first read it.
     pub fn file_hashes(&self) -> Result<BTreeMap<String, String>> {
-        let names = [self.settings_files()?, self.shards()?.files.clone()].concat();
-        names
+        let shards = self.shards()?;
+        let hashes = [settings_files(&self.folder)?, shards.files.clone()]
+            .concat()
             .into_par_iter()
             .map(|name| digest::of_file(&self.folder.join(&name)).map(|hash| (name, hash)))
-            .collect()
+            .collect();
+        self.watches.iter().chain(&shards.watches).try_for_each(Watch::check)?;
+        hashes
     }
 
     /// The same checkpoint as transformers can read it: links to the weights, a true index, plain
@@ -168,7 +183,7 @@ impl Checkpoint {
             symlink(self.folder.join(name), copy.path().join(to))
                 .map_err(|cause| Error::writing(copy.path(), cause))
         };
-        for name in self.settings_files()? {
+        for name in settings_files(&self.folder)? {
             if name == shards::INDEX || name.starts_with("chat_template.") {
                 continue;
             }

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::error::{Result, refuse};
+use crate::files::watch::Watch;
 use crate::files::{folders, text};
 use crate::formats::safetensors;
 use crate::tensor::Tensor;
@@ -20,12 +21,14 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Shards {
     pub files: Vec<String>,
     /// Each tensor with the file that really holds it.
     pub tensors: BTreeMap<String, (String, Result<Tensor>)>,
     pub warnings: Vec<String>,
+    /// The oracle opens the files again, by their names.
+    pub(super) watches: Vec<Watch>,
 }
 
 /// The complete sets among `files`: `model.safetensors`, or all of `NAME-0000K-of-0000N.safetensors`.
@@ -54,6 +57,7 @@ impl Shards {
         shards.choose_files(&present, &index).map_err(|error| error.about(folder.display()))?;
 
         for file in &shards.files {
+            shards.watches.push(Watch::by_name(&folder.join(file))?);
             for (name, tensor) in safetensors::entries(&folder.join(file))? {
                 if QUANTISED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) {
                     refuse!(

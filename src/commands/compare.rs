@@ -8,7 +8,8 @@ use clap::Args;
 use super::Context;
 use super::options::VerdictArgs;
 use crate::diagnosis::Diagnosis;
-use crate::error::Result;
+use crate::error::{Result, refuse};
+use crate::files::text;
 use crate::formats::dump::Dump;
 use crate::judge::contract::CONTRACT;
 use crate::judge::{self, Judged, Settings};
@@ -23,12 +24,17 @@ pub struct CompareArgs {
     reference: PathBuf,
     /// The dump under test
     candidate: PathBuf,
+    /// Leave out the tensors of this name, in which `*` stands for anything. It may be repeated
+    #[arg(long, value_name = "NAME")]
+    ignore: Vec<String>,
     #[command(flatten)]
     verdict: VerdictArgs,
 }
 
 pub fn run(args: &CompareArgs, context: &Context) -> Result<Report> {
-    let (reference, candidate) = (Dump::open(&args.reference)?, Dump::open(&args.candidate)?);
+    let (mut reference, mut candidate) =
+        (Dump::open_whole(&args.reference)?, Dump::open_whole(&args.candidate)?);
+    let ignored = leave_out(&args.ignore, [&mut reference, &mut candidate]);
     let title = format!("{} against {}", args.candidate.display(), args.reference.display());
     context.report(
         args.verdict.out.as_deref(),
@@ -49,11 +55,30 @@ pub fn run(args: &CompareArgs, context: &Context) -> Result<Report> {
 
             let dumps = [&reference, &candidate];
             let defaults = args.verdict.tolerance().is_none().then(|| default_note(dumps)).flatten();
-            let notes: BTreeSet<String> = dumps.into_iter().filter_map(Dump::note).chain(defaults).collect();
+            let notes: BTreeSet<String> =
+                dumps.into_iter().flat_map(Dump::notes).chain(ignored).chain(defaults).collect();
             notes.into_iter().for_each(|note| reporter.send(Event::Note(note)));
-            judged
+            judged?;
+            if !reference.dtypes_read().is_empty() && !dumps.into_iter().any(Dump::has_read_elements) {
+                refuse!("every tensor is empty, so there is nothing to compare. Check what wrote the dumps.");
+            }
+            Ok(())
         },
     )
+}
+
+/// Gives the notes that say what was left out.
+fn leave_out(patterns: &[String], mut dumps: [&mut Dump; 2]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for pattern in patterns {
+        let matches = |name: &str| text::wildcard_matches(pattern, name).is_some();
+        let names: BTreeSet<String> = dumps.iter_mut().flat_map(|dump| dump.leave_out(matches)).collect();
+        notes.push(match Vec::from_iter(names).as_slice() {
+            [] => format!("--ignore {pattern} matches no tensor"),
+            names => format!("--ignore {pattern} left out {}", text::some_of(names)),
+        });
+    }
+    notes
 }
 
 fn default_note(dumps: [&Dump; 2]) -> Option<String> {

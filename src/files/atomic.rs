@@ -1,4 +1,4 @@
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
@@ -10,14 +10,28 @@ pub fn parent_of(path: &Path) -> &Path {
 
 /// Readers see the old file or the whole new one, whenever the writer dies.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    replace(path, fill, File::sync_data)
+}
+
+/// As [`write_with`], without waiting for the disk: for the many files that a run can make again.
+#[cfg(feature = "harness")]
+pub fn write_unsynced(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    replace(path, fill, |_| Ok(()))
+}
+
+fn replace(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    sync: fn(&File) -> io::Result<()>,
+) -> Result<()> {
     let attempt = || {
         fs::create_dir_all(parent_of(path))?;
         // `File::create` keeps the user's umask; tempfile's own files are private to their owner.
-        let create = |path: &Path| fs::File::create_new(path);
+        let create = |path: &Path| File::create_new(path);
         let draft = tempfile::Builder::new().prefix(".draft-").make_in(parent_of(path), create)?;
         let mut writer = BufWriter::new(draft.as_file());
         fill(&mut writer)?;
-        writer.into_inner()?.sync_data()?;
+        sync(writer.into_inner()?)?;
         draft.persist(path)?;
         Ok(())
     };

@@ -10,6 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use sha2::{Digest, Sha256};
 
 use super::folders;
+use super::watch::Stamp;
 use crate::error::{Error, Result};
 
 /// Smaller files are hashed faster than their record is found.
@@ -54,6 +55,7 @@ pub fn of_file(path: &Path) -> Result<String> {
             count => hasher.update(&buffer[..count]),
         }
     }
+    Stamp::of(&meta).check(path)?;
     let digest = hex(hasher);
     if meta.len() >= WORTH_REMEMBERING && settled {
         folders::remember("hashes", &state, digest.as_bytes());

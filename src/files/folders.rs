@@ -111,6 +111,6 @@ pub fn entry_names(folder: &Path) -> Result<Vec<String>> {
         );
     }
     names.retain(|name| !name.starts_with('.'));
-    names.sort_by_cached_key(|name| (super::text::natural_key(name), name.clone()));
+    names.sort_unstable_by(|a, b| super::text::natural_order(a, b));
     Ok(names)
 }

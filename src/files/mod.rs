@@ -7,6 +7,8 @@ pub mod digest;
 pub mod folders;
 #[cfg(feature = "harness")]
 pub mod text;
+#[cfg(feature = "harness")]
+pub mod watch;
 
 pub use atomic::*;
 

@@ -1,5 +1,6 @@
 //! The one place where text files are decoded, however an editor saved them.
 
+use std::cmp::Ordering;
 use std::fs;
 use std::path::Path;
 
@@ -31,29 +32,16 @@ pub fn refuse_lfs_pointer(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// UTF-8 or UTF-16, with or without a byte-order mark, and any line ends.
+/// UTF-8, or UTF-16 with its byte-order mark, and any line ends.
 pub fn decode(bytes: &[u8]) -> Result<String> {
     refuse_lfs_pointer(bytes)?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks::<2>();
-        let text = String::from_utf16(&pairs.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok();
-        text.filter(|text| odd.is_empty() && !text.contains('\0')).ok_or_else(|| {
-            Error::Input("the text is neither UTF-8 nor whole UTF-16. Save it as UTF-8.".into())
-        })
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes)?,
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => text.to_owned(),
-            Err(cause) => {
-                let line = bytes[..cause.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
-                refuse!(
-                    "line {line} is not UTF-8, and guessing a code page could change a name. Save it as UTF-8."
-                );
-            }
-        },
-    };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // No text holds a NUL, and UTF-16 without its mark is full of them.
+    if is_malformed || text.contains('\0') {
+        let sound = text.split(['\0', char::REPLACEMENT_CHARACTER]).next().unwrap_or_default();
+        let line = sound.matches('\n').count() + 1;
+        refuse!("line {line} is not UTF-8, and guessing an encoding could change a name. Save it as UTF-8.");
+    }
     let text = text.trim_start_matches('\u{feff}');
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.to_owned() })
 }
@@ -149,14 +137,18 @@ pub fn wildcard_matches(pattern: &str, name: &str) -> Option<Vec<String>> {
 }
 
 /// Sorts `layer.2` before `layer.10`.
-pub fn natural_key(name: &str) -> Vec<(usize, String)> {
-    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    runs.map(String::from_utf8_lossy)
-        .map(|run| match run.starts_with(|c: char| c.is_ascii_digit()) {
-            true => (run.trim_start_matches('0').len(), run.trim_start_matches('0').to_owned()),
-            false => (usize::MAX, run.into_owned()),
-        })
-        .collect()
+pub fn natural_order(a: &str, b: &str) -> Ordering {
+    alphanumeric_sort::compare_str(a, b).then_with(|| a.cmp(b))
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 5;
+    let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
 }
 
 /// A file name for any text: other characters are escaped, so that no name can steer a path.
@@ -175,7 +167,8 @@ pub fn file_name_for(name: &str) -> String {
 
 /// A word that the shell takes as it is.
 pub fn shell_word(word: &str) -> String {
-    let is_plain =
-        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=@:,+%".contains(c));
-    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    // A NUL is all that quoting can fail on.
+    let quote = |part| shlex::Quoter::new().allow_nul(true).quote(part).unwrap_or_default();
+    // In an argument `=` is not special, and `--flag=value` reads better bare.
+    word.split('=').map(quote).collect::<Vec<_>>().join("=")
 }

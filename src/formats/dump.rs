@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::{check_count, manifest, map_file, npy, npz, safetensors};
+use super::folder::{self, Reach};
+use super::{check_count, map_file, npy, npz, safetensors};
 use crate::error::{Result, refuse};
-use crate::files::{digest, folders, text};
-use crate::limits;
+use crate::files::digest;
 use crate::tensor::{DType, Loader, Tensor};
 
 pub struct Entry {
@@ -27,64 +28,69 @@ pub struct DumpCase {
     pub entries: Vec<Entry>,
 }
 
+/// What a file or a folder was found to hold.
+pub(super) struct Contents {
+    pub cases: Vec<DumpCase>,
+    pub is_numpy: bool,
+    pub notes: Vec<String>,
+}
+
+impl Contents {
+    pub fn unnamed(entries: Vec<Entry>, is_numpy: bool) -> Self {
+        Self { cases: vec![DumpCase { name: None, entries }], is_numpy, notes: Vec::new() }
+    }
+
+    /// A file's format comes from its first bytes, whatever its extension.
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let storage = map_file(path)?;
+        let bytes = (*storage).as_ref();
+        let is_npy = bytes.starts_with(npy::MAGIC);
+        let is_npz = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06");
+        let entries = if is_npy {
+            npy::parse(&storage, 0..bytes.len())
+                .map(|tensor| vec![Entry::lazy("array", move || Ok(tensor.clone()))])
+        } else if is_npz {
+            npz::parse(&storage)
+        } else {
+            let entry = |(name, tensor): (String, Result<Tensor>)| Entry::lazy(&name, move || tensor.clone());
+            safetensors::parse(&storage).map(|entries| entries.into_iter().map(entry).collect())
+        };
+        Ok(Self::unnamed(entries.map_err(|error| error.about(path.display()))?, is_npy || is_npz))
+    }
+}
+
 pub struct Dump {
     pub path: PathBuf,
     pub cases: Vec<DumpCase>,
     is_numpy: bool,
+    /// What was noticed when it was opened.
+    notes: Vec<String>,
     dtypes_read: Mutex<BTreeSet<DType>>,
-}
-
-/// A file in a sub-folder has its path from the dump's folder as its name.
-fn npy_files(folder: &Path, prefix: &str, depth: usize) -> Result<Vec<Entry>> {
-    if depth > limits::FOLDER_DEPTH {
-        refuse!(
-            "{} is over {} folders deep. Remove any link that leads back up.",
-            folder.display(),
-            limits::FOLDER_DEPTH
-        );
-    }
-    let mut entries = Vec::new();
-    for file in folders::entry_names(folder)? {
-        let path = folder.join(&file);
-        if path.is_dir() {
-            entries.extend(npy_files(&path, &format!("{prefix}{file}/"), depth + 1)?);
-        } else if let Some(name) = file.strip_suffix(".npy") {
-            entries.push(Entry::lazy(&format!("{prefix}{name}"), move || npy::read(&path)));
-        }
-        check_count(entries.len())?;
-    }
-    Ok(entries)
+    has_read_elements: AtomicBool,
 }
 
 impl Dump {
-    /// A file's format comes from its first bytes, whatever its extension.
+    /// Of a folder, this takes the `.npy` files.
     pub fn open(path: &Path) -> Result<Self> {
-        let unnamed = |entries| vec![DumpCase { name: None, entries }];
-        let manifest_path = path.join("manifest.json");
-        let (cases, is_numpy) = if manifest_path.is_file() {
-            let cases = manifest::parse(path, &text::read(&manifest_path)?);
-            (cases.map_err(|error| error.about(manifest_path.display()))?, false)
-        } else if path.is_dir() {
-            (unnamed(npy_files(path, "", 0)?), true)
-        } else {
-            let storage = map_file(path)?;
-            let bytes = (*storage).as_ref();
-            let is_numpy = bytes.starts_with(npy::MAGIC)
-                || bytes.starts_with(b"PK\x03\x04")
-                || bytes.starts_with(b"PK\x05\x06");
-            let entries = if bytes.starts_with(npy::MAGIC) {
-                npy::parse(&storage, 0..bytes.len())
-                    .map(|tensor| vec![Entry::lazy("array", move || Ok(tensor.clone()))])
-            } else if is_numpy {
-                npz::parse(&storage)
-            } else {
-                let entry =
-                    |(name, tensor): (String, Result<Tensor>)| Entry::lazy(&name, move || tensor.clone());
-                safetensors::parse(&storage).map(|entries| entries.into_iter().map(entry).collect())
-            };
-            (unnamed(entries.map_err(|error| error.about(path.display()))?), is_numpy)
+        Self::reaching(path, Reach::NpyFiles)
+    }
+
+    /// Of a folder, this takes the tensors of every format.
+    pub fn open_whole(path: &Path) -> Result<Self> {
+        Self::reaching(path, Reach::EveryFormat)
+    }
+
+    fn reaching(path: &Path, reach: Reach) -> Result<Self> {
+        let Contents { cases, is_numpy, notes } =
+            if path.is_dir() { folder::read(path, reach)? } else { Contents::of_file(path)? };
+        let dump = Self {
+            path: path.to_owned(),
+            cases,
+            is_numpy,
+            notes,
+            dtypes_read: Mutex::default(),
+            has_read_elements: AtomicBool::new(false),
         };
-        let dump = Self { path: path.to_owned(), cases, is_numpy, dtypes_read: Mutex::default() };
         dump.check().map_err(|error| error.about(path.display()))?;
         Ok(dump)
     }
@@ -116,8 +122,9 @@ impl Dump {
         let place = || format!("{}, tensor `{}`", self.path.display(), entry.name);
         let tensor = (entry.load)().map_err(|error| error.about(place()))?;
         if let Ok(mut dtypes) = self.dtypes_read.lock() {
-            dtypes.insert(tensor.dtype());
+            dtypes.insert(tensor.dtype().real());
         }
+        self.has_read_elements.fetch_or(tensor.len() > 0, Ordering::Relaxed);
         Ok(tensor)
     }
 
@@ -126,18 +133,53 @@ impl Dump {
         self.dtypes_read.lock().map(|dtypes| dtypes.clone()).unwrap_or_default()
     }
 
+    /// Whether any tensor loaded so far was not empty.
+    pub fn has_read_elements(&self) -> bool {
+        self.has_read_elements.load(Ordering::Relaxed)
+    }
+
+    /// Takes out the tensors with these names, so that they are never read, and gives the names.
+    pub fn leave_out(&mut self, is_unwanted: impl Fn(&str) -> bool) -> Vec<String> {
+        let mut names = Vec::new();
+        for case in &mut self.cases {
+            names.extend(
+                case.entries.extract_if(.., |entry| is_unwanted(&entry.name)).map(|entry| entry.name),
+            );
+        }
+        names
+    }
+
     /// Every tensor of a dump that must have one case only.
     pub fn tensors(&self) -> Result<Vec<(String, Tensor)>> {
+        self.tensors_ignoring(|_| false)
+    }
+
+    /// A tensor that the caller will drop by its name is not read: an empty one keeps its place.
+    pub fn tensors_ignoring(&self, is_ignored: impl Fn(&str) -> bool) -> Result<Vec<(String, Tensor)>> {
         let [case] = &self.cases[..] else {
             refuse!("{} has {} cases. Give one at a time.", self.path.display(), self.cases.len());
         };
-        case.entries.iter().map(|entry| Ok((entry.name.clone(), self.load(entry)?))).collect()
+        let named = |entry: &Entry| {
+            let tensor =
+                if is_ignored(&entry.name) { Tensor::zeros(DType::U8, &[0]) } else { self.load(entry)? };
+            Ok((entry.name.clone(), tensor))
+        };
+        case.entries.iter().map(named).collect()
     }
 
-    /// numpy has no bf16, so the reader had to assume it.
-    pub fn note(&self) -> Option<String> {
-        (self.is_numpy && self.dtypes_read().contains(&DType::Bf16))
-            .then(|| format!("{}: two-byte void elements were read as bf16", self.path.display()))
+    /// What a reader of the result should know about the dump, and about the tensors loaded so far.
+    pub fn notes(&self) -> Vec<String> {
+        // numpy has neither dtype, so the reader had to assume them.
+        let assumed = [(DType::Bf16, "two-byte"), (DType::F8E4M3, "one-byte")]
+            .into_iter()
+            .filter(|(dtype, _)| self.is_numpy && self.dtypes_read().contains(dtype))
+            .map(|(dtype, size)| format!("{size} void elements were read as {dtype}"));
+        self.notes
+            .iter()
+            .cloned()
+            .chain(assumed)
+            .map(|note| format!("{}: {note}", self.path.display()))
+            .collect()
     }
 }
 

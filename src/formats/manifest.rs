@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::dump::{DumpCase, Entry};
-use super::{check_count, check_rank, map_file};
+use super::{LEAVE_OUT, check_count, check_rank, map_file};
 use crate::error::{Error, Result, refuse};
+use crate::files::watch::Stamp;
 use crate::files::{digest, text};
 use crate::tensor::{DType, Tensor};
 
@@ -41,16 +42,23 @@ fn inside(folder: &Path, file: &Path) -> Result<PathBuf> {
     Ok(folder.join(file))
 }
 
-fn entry(folder: &Path, name: &str, array: Value) -> Result<Entry> {
-    let array =
-        Array::deserialize(array).map_err(|cause| Error::Input(format!("{cause}. Mend the manifest.")))?;
+pub struct Capture {
+    pub cases: Vec<DumpCase>,
+    pub files: Vec<PathBuf>,
+}
+
+fn entry(name: &str, path: PathBuf, array: Array) -> Result<Entry> {
     check_rank(array.shape.len())?;
-    let Some(dtype) = DType::parse(&array.dtype) else {
-        refuse!("the dtype `{}` is unknown. Use one of numpy's names, or bfloat16.", array.dtype);
-    };
-    let path = inside(folder, &array.file)?;
+    let stamp = Stamp::at(&path)?;
     Ok(Entry::lazy(name, move || {
+        let Some(dtype) = DType::parse(&array.dtype) else {
+            refuse!(
+                "the dtype `{}` is unknown. Use one of numpy's names or bfloat16, or {LEAVE_OUT}.",
+                array.dtype
+            );
+        };
         let storage = map_file(&path)?;
+        stamp.check(&path)?;
         let bytes = (*storage).as_ref();
         if array.sha256.as_ref().is_some_and(|expected| !expected.eq_ignore_ascii_case(&digest::of(bytes))) {
             refuse!(
@@ -63,14 +71,22 @@ fn entry(folder: &Path, name: &str, array: Value) -> Result<Entry> {
     }))
 }
 
-pub fn parse(folder: &Path, manifest: &str) -> Result<Vec<DumpCase>> {
+pub fn parse(folder: &Path, manifest: &str) -> Result<Capture> {
     let Manifest { cases, case } = text::parse_json(manifest)?;
+    let mut files = Vec::new();
+    let mut read_array = |stage: &str, array: Value| {
+        let array = Array::deserialize(array)
+            .map_err(|cause| Error::Input(format!("{cause}. Mend the manifest.")))?;
+        let path = inside(folder, &array.file)?;
+        files.push(path.clone());
+        entry(stage, path, array)
+    };
     let read = |Case { name, arrays }| {
         check_count(arrays.len())?;
-        let entries = arrays
-            .into_iter()
-            .map(|(stage, array)| entry(folder, &stage, array).map_err(|e| e.about(&stage)));
+        let entries =
+            arrays.into_iter().map(|(stage, array)| read_array(&stage, array).map_err(|e| e.about(&stage)));
         Ok(DumpCase { name: Some(name), entries: entries.collect::<Result<_>>()? })
     };
-    cases.into_iter().chain(case).map(read).collect()
+    let cases = cases.into_iter().chain(case).map(read).collect::<Result<_>>()?;
+    Ok(Capture { cases, files })
 }

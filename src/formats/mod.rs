@@ -1,39 +1,32 @@
-//! Tensor files: safetensors, `.npy`, `.npz`, and folders of raw arrays with a manifest.
+//! Tensor files: safetensors, `.npy`, `.npz`, folders of them, and folders of raw arrays with a manifest.
 
 #[cfg(feature = "harness")]
 pub mod dump;
 #[cfg(feature = "harness")]
+mod folder;
+#[cfg(feature = "harness")]
 pub mod manifest;
+#[cfg(feature = "harness")]
+mod mapping;
 #[cfg(feature = "harness")]
 pub mod npy;
 #[cfg(feature = "harness")]
 pub mod npz;
 pub mod safetensors;
+#[cfg(feature = "harness")]
+mod stale;
 
 #[cfg(feature = "harness")]
-pub use mapping::*;
+pub use {bounds::*, mapping::map_file};
 
 #[cfg(feature = "harness")]
-mod mapping {
-    use std::fs::File;
-    use std::path::Path;
-    use std::sync::Arc;
-
-    use crate::error::{Error, Result, refuse};
+mod bounds {
+    use crate::error::{Result, refuse};
     use crate::limits;
-    use crate::tensor::Storage;
 
-    pub fn map_file(path: &Path) -> Result<Storage> {
-        if path.exists() && !path.is_file() {
-            refuse!("{} is not a regular file. Name a file.", path.display());
-        }
-        let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-        // SAFETY: the map is read-only, and every bit pattern is a valid element, so another
-        // process's write changes values but cannot break an invariant. Parity replaces its own
-        // files by renaming, never in place.
-        let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|cause| Error::reading(path, cause))?;
-        Ok(Arc::new(map))
-    }
+    /// The remedy for one tensor that cannot be compared.
+    pub(super) const LEAVE_OUT: &str =
+        "leave it out with `compare --ignore NAME`, or with `ignore` in a trace's map";
 
     pub fn check_rank(rank: usize) -> Result<()> {
         if rank > limits::TENSOR_RANK {

@@ -1,9 +1,11 @@
-//! numpy's `.npy`. Read here because the libraries for it do not take bf16 or map the file.
+//! numpy's `.npy`. The libraries for whole files take neither bf16 nor a mapping, so only the header goes to one.
 
 use std::ops::Range;
 use std::path::Path;
 
-use super::check_rank;
+use py_literal::Value;
+
+use super::{LEAVE_OUT, check_rank};
 use crate::error::{Error, Result, refuse};
 use crate::files;
 use crate::limits;
@@ -46,11 +48,33 @@ fn damaged(what: &str) -> Error {
     Error::Input(format!("this is not a whole .npy file: {what}. Write it again."))
 }
 
-/// The text that follows a key of the header's dictionary.
-fn field<'a>(dictionary: &'a str, key: &str) -> Result<&'a str> {
-    let after = ['\'', '"'].iter().find_map(|quote| dictionary.split_once(&format!("{quote}{key}{quote}")));
-    let value = after.and_then(|(_, rest)| rest.trim_start().strip_prefix(':'));
-    value.map(str::trim_start).ok_or_else(|| damaged(&format!("its header has no `{key}`")))
+/// The parser's time doubles with each level of nesting. A plain array's header opens two brackets.
+const MOST_BRACKETS: usize = 4;
+
+fn dictionary(bytes: &[u8]) -> Result<Vec<(Value, Value)>> {
+    if bytes.iter().filter(|byte| b"([{".contains(byte)).count() > MOST_BRACKETS {
+        return Err(not_numeric("records"));
+    }
+    // Python 2 wrote an `L` after each number.
+    let text = String::from_utf8_lossy(bytes).replace("L,", ",").replace("L)", ")");
+    match text.trim_matches(|c: char| c.is_whitespace() || c == '\0').parse() {
+        Ok(Value::Dict(fields)) => Ok(fields),
+        _ => Err(damaged("its header is not a Python dictionary")),
+    }
+}
+
+fn not_numeric(what: &str) -> Error {
+    Error::Input(format!("it holds {what}. Save a numeric array, or {LEAVE_OUT}."))
+}
+
+fn dtype(descr: &str) -> Result<DType> {
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    match CODES.iter().find(|(known, _)| *known == code) {
+        Some((_, dtype)) => Ok(*dtype),
+        None if code.starts_with('O') => Err(not_numeric("pickled objects, which parity never loads")),
+        None if code.starts_with(['U', 'S']) => Err(not_numeric(&format!("strings ({descr})"))),
+        None => Err(not_numeric(&format!("elements of the dtype {descr}"))),
+    }
 }
 
 pub fn parse_header(bytes: &[u8]) -> Result<Header> {
@@ -66,35 +90,24 @@ pub fn parse_header(bytes: &[u8]) -> Result<Header> {
             limits::NPY_HEADER_BYTES
         );
     }
-    let dictionary = bytes.get(start..start + size).ok_or_else(|| damaged("its header is cut off"))?;
-    let dictionary = String::from_utf8_lossy(dictionary);
-
-    let descr = field(&dictionary, "descr")?
-        .strip_prefix(['\'', '"'])
-        .and_then(|rest| rest.split(['\'', '"']).next());
-    let descr = descr.unwrap_or("a structured type");
-    let code = descr.trim_start_matches(['<', '>', '|', '=']);
-    let dtype = match CODES.iter().find(|(known, _)| *known == code) {
-        Some((_, dtype)) => *dtype,
-        None if code.starts_with('O') => {
-            refuse!("it holds pickled objects, which parity never loads. Save a numeric array.")
-        }
-        None => refuse!("its dtype is {descr}. Save it as an integer or float array."),
+    let fields = dictionary(bytes.get(start..start + size).ok_or_else(|| damaged("its header is cut off"))?)?;
+    let field = |key: &str| {
+        let found = fields.iter().find(|(name, _)| name.as_string().is_some_and(|name| name == key));
+        found.map(|(_, value)| value).ok_or_else(|| damaged(&format!("its header has no `{key}`")))
     };
 
-    let dims = field(&dictionary, "shape")?.strip_prefix('(').and_then(|rest| rest.split_once(')'));
-    let dims = dims.ok_or_else(|| damaged("its shape is not a tuple"))?.0.split(',').map(str::trim);
-    let shape: Vec<usize> = dims
-        .filter(|dim| !dim.is_empty())
-        .map(|dim| dim.trim_end_matches('L').parse().map_err(|_| damaged("its shape is not whole numbers")))
-        .collect::<Result<_>>()?;
+    let descr = field("descr")?.as_string().ok_or_else(|| not_numeric("records"))?;
+    let dtype = dtype(descr)?;
+    let length = |dim: &Value| usize::try_from(dim.as_integer()?).ok();
+    let shape: Option<Vec<usize>> = match field("shape")? {
+        Value::Tuple(dims) => dims.iter().map(length).collect(),
+        _ => None,
+    };
+    let shape = shape.ok_or_else(|| damaged("its shape is not a tuple of whole numbers"))?;
     check_rank(shape.len())?;
-
-    let fortran_order = match field(&dictionary, "fortran_order")? {
-        order if order.starts_with("True") => true,
-        order if order.starts_with("False") => false,
-        _ => return Err(damaged("its `fortran_order` is neither True nor False")),
-    };
+    let fortran_order = field("fortran_order")?
+        .as_boolean()
+        .ok_or_else(|| damaged("its `fortran_order` is neither True nor False"))?;
     Ok(Header { dtype, shape, big_endian: descr.starts_with('>'), fortran_order, length: start + size })
 }
 
@@ -118,7 +131,11 @@ pub fn parse(storage: &Storage, range: Range<usize>) -> Result<Tensor> {
     Ok(tensor)
 }
 
+/// The array that fills the file at `path`.
+pub fn whole(storage: &Storage, path: &Path) -> Result<Tensor> {
+    parse(storage, 0..(**storage).as_ref().len()).map_err(|error| error.about(path.display()))
+}
+
 pub fn read(path: &Path) -> Result<Tensor> {
-    let storage = super::map_file(path)?;
-    parse(&storage, 0..(*storage).as_ref().len()).map_err(|error| error.about(path.display()))
+    whole(&super::map_file(path)?, path)
 }

@@ -95,7 +95,7 @@ mod reading {
     use super::*;
     use crate::error::{Error, refuse};
     use crate::files::text;
-    use crate::formats::{check_count, check_rank, map_file};
+    use crate::formats::{LEAVE_OUT, check_count, check_rank, map_file};
     use crate::limits;
     use crate::tensor::Storage;
 
@@ -129,18 +129,18 @@ mod reading {
             let range = 8 + header + info.data_offsets.0..8 + header + info.data_offsets.1;
             let tensor = match DTYPES.iter().find(|(_, stored)| *stored == info.dtype) {
                 Some((dtype, _)) => Tensor::stored(*dtype, &info.shape, storage.clone(), range),
-                None => {
-                    Err(Error::Input(format!("`{name}` is {:?}. Store it as f32, f16 or bf16.", info.dtype)))
-                }
+                None => Err(Error::Input(format!(
+                    "`{name}` is {:?}. Store it as f32, f16 or bf16, or {LEAVE_OUT}.",
+                    info.dtype
+                ))),
             };
             entries.push((name, tensor));
         }
         let order: Vec<String> =
             notes.get(ORDER_KEY).and_then(|order| text::parse_json(order).ok()).unwrap_or_default();
         let rank: BTreeMap<&String, usize> = order.iter().zip(0..).collect();
-        entries.sort_by_cached_key(|(name, _)| {
-            (rank.get(name).copied().unwrap_or(usize::MAX), text::natural_key(name), name.clone())
-        });
+        entries.sort_unstable_by(|(a, _), (b, _)| text::natural_order(a, b));
+        entries.sort_by_cached_key(|(name, _)| rank.get(name).copied().unwrap_or(usize::MAX));
         Ok(entries)
     }
 

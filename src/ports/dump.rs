@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::formats::dump::{Dump, Entry};
+use crate::files::text;
+use crate::formats::dump::{Dump, DumpCase, Entry};
 use crate::plan::{Event, Events, Flow, Plan, Port, StageOutput, StageSink};
 
 pub struct DumpPort<'a> {
@@ -12,23 +13,39 @@ pub struct DumpPort<'a> {
     pub events: &'a dyn Events,
 }
 
+impl DumpPort<'_> {
+    fn warn_of_extra(&self, kind: &str, mut names: Vec<&str>) {
+        if names.is_empty() {
+            return;
+        }
+        names.sort_unstable_by(|a, b| text::natural_order(a, b));
+        self.events.send(Event::Warning(format!(
+            "{} of the candidate's {kind} are not in the reference and were not compared: {}",
+            names.len(),
+            text::some_of(&names)
+        )));
+    }
+}
+
 impl Port for DumpPort<'_> {
     fn run(&mut self, plan: &Plan, sink: &mut dyn StageSink) -> Flow {
         let name = &self.cases[plan.case];
         let is_lone_pair = self.cases.len() == 1 && self.dump.cases.len() == 1;
-        let mut cases = self.dump.cases.iter();
-        let case =
-            cases.find(|case| case.name == *name || is_lone_pair && (case.name.is_none() || name.is_none()));
+        let is_match = |case: &DumpCase, name: &Option<String>| {
+            case.name == *name || is_lone_pair && (case.name.is_none() || name.is_none())
+        };
+        if plan.case == 0 {
+            let extra =
+                self.dump.cases.iter().filter(|case| !self.cases.iter().any(|name| is_match(case, name)));
+            let extra: Vec<&str> = extra.filter_map(|case| case.name.as_deref()).collect();
+            self.warn_of_extra("cases", extra);
+        }
+        let case = self.dump.cases.iter().find(|case| is_match(case, name));
         let mut unmatched: HashMap<&str, &Entry> =
             case.iter().flat_map(|case| &case.entries).map(|entry| (entry.name.as_str(), entry)).collect();
         let pairs: Vec<_> =
             plan.stages().map(|stage| (stage.id.clone(), unmatched.remove(&*stage.id.to_string()))).collect();
-        if let Some(first) = unmatched.keys().min() {
-            self.events.send(Event::Warning(format!(
-                "{} of the candidate's tensors, such as {first}, are not in the reference and were not compared",
-                unmatched.len()
-            )));
-        }
+        self.warn_of_extra("tensors", unmatched.into_keys().collect());
         for (stage, entry) in pairs {
             let Some(entry) = entry else {
                 sink.missing(stage)?;

@@ -7,6 +7,7 @@ use super::InferenceArgs;
 use super::text::TextStream;
 use super::worker::{Unwatched, failure};
 use crate::commands::options::MediaArgs;
+use crate::commands::process::end_if_weights_changed;
 use crate::error::{Result, refuse};
 use crate::limits;
 use crate::ports::iree::buckets;
@@ -56,6 +57,7 @@ pub fn run(args: &GenerateArgs) -> Result<()> {
 
     let mut text = TextStream::default();
     loop {
+        end_if_weights_changed();
         let new = text.push(&model.prompter, output.token, output.finish.is_some());
         let is_read =
             args.json || say(new.split('\t').map(escape::terminal_lines).collect::<Vec<_>>().join("\t"));

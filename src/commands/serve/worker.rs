@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::answer::{Answer, Piece};
+use crate::commands::process::end_if_weights_changed;
 use crate::error::{Error, Result};
 use crate::plan::{Flow, Halt, Holds, RequestId, StageOutput, StageSink};
 use crate::ports::iree::decoder::CacheShape;
@@ -201,6 +202,7 @@ impl Worker<'_> {
     }
 
     fn deliver(&mut self, Output { request, token, finish }: Output) {
+        end_if_weights_changed();
         let Some(client) = self.clients.by_request.get_mut(&request) else { return };
         let piece = client.answer.push(&self.engine.model.prompter, token, finish.is_some());
         let has_ended = piece.ending.is_some();

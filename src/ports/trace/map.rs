@@ -81,6 +81,10 @@ impl Map {
         Self::parse(&text::read(path)?).map_err(|error| error.about(path.display()))
     }
 
+    pub fn ignores(&self, name: &str) -> bool {
+        self.ignore.iter().any(|pattern| matches(pattern, name).is_some())
+    }
+
     pub fn states_dtype(&self, name: &str) -> bool {
         self.module_dtypes.iter().any(|(pattern, _)| {
             matches(pattern, name).is_some() || matches(&format!("{pattern}.*"), name).is_some()

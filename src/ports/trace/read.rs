@@ -27,8 +27,8 @@ fn is_cache(name: &str) -> bool {
 impl Trace {
     pub fn read(path: &Path, map: Option<&Path>) -> Result<Self> {
         let (dump, map) = (Dump::open(path)?, map.map(Map::read).transpose()?.unwrap_or_default());
-        let tensors = dump.tensors()?;
-        let (digest, mut notes) = (dump::digest_of(&tensors), Vec::from_iter(dump.note()));
+        let tensors = dump.tensors_ignoring(|name| map.ignores(name))?;
+        let (digest, mut notes) = (dump::digest_of(&tensors), dump.notes());
         let (inputs, stages) = map
             .apply(tensors, &mut notes)?
             .into_iter()
@@ -37,7 +37,7 @@ impl Trace {
     }
 
     pub fn has_outputs(&self) -> bool {
-        !self.stages.is_empty()
+        self.stages.iter().any(|(_, tensor)| tensor.len() > 0)
     }
 
     /// Without `dtype`, the tensors must show it.

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::files::text::natural_key;
+use crate::files::text::natural_order;
 use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, WeightFile, weight_stage};
 use crate::plan::{
     Expectations, Expected, Gaps, Noise, Plan, PlannedStage, Reference, RequestId, RequestPlan, StageId,
@@ -57,7 +57,7 @@ impl<'a> CheckpointWeights<'a> {
         let present = file.weights.iter().filter(|weight| self.can_judge(weight)).map(Item::Weight);
         let mut weights: Vec<_> =
             present.chain(file.missing.iter().map(|name| Item::Missing(name))).collect();
-        weights.sort_by_cached_key(|item| natural_key(&item.stage().to_string()));
+        weights.sort_by(|a, b| natural_order(&a.stage().to_string(), &b.stage().to_string()));
         file.settings.iter().map(Item::Setting).chain(weights).collect()
     }
 
