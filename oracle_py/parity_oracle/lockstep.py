@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from .case import CaseScript
-from .diagnosis.inquiry import Inquiry
-from .diagnosis.parts import materials, parts, to_dump_next
+from .diagnosis.questions import Diagnostician, Pair, Questions
 from .diagnosis.replay import Change, replay
 from .routing.ledger import Counts, Settled
 from .session import Session
 from .stages import Stage
-from .wire import Endpoint
+from .wire import Endpoint, Offered
 
 
 @dataclass
@@ -33,33 +32,15 @@ class Arrival:
 
 
 @dataclass
-class Pair:
-    truth: Tensor
-    baseline: Tensor
-
-
-@dataclass
 class Chosen:
     choices: Counts
     settled: Settled | None
 
 
-@dataclass
-class Described:
-    name: str
-    detail: str
-
-
-@dataclass
-class Outline:
-    hypotheses: list[Described]
-    dump_next: list[str]
-    heads: int | None
-
-
 class Lockstep(Endpoint):
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._diagnostician = Diagnostician(session)
 
     def advance(self) -> Arrival | None:
         offers = self._session.advance()
@@ -89,30 +70,8 @@ class Lockstep(Endpoint):
     def in_f32(self) -> Pair:
         return Pair(*(replay(self._session, Change(), is_truth=side, dtype=torch.float32) for side in (True, False)))
 
-    def inquire(self, port: Tensor) -> "Questions":
-        return Questions(Inquiry(self._session, port))
+    def inquire(self, port: Offered) -> Questions:
+        return self._diagnostician.questions(port)
 
     def close(self) -> None:
         self._session.close()
-
-
-class Questions(Endpoint):
-    def __init__(self, inquiry: Inquiry) -> None:
-        self._inquiry = inquiry
-
-    def outline(self) -> Outline:
-        scene = self._inquiry.scene
-        attention = scene.functions.get("attention")
-        hypotheses = [Described(hypothesis.name, hypothesis.detail) for hypothesis in self._inquiry.hypotheses]
-        return Outline(hypotheses, to_dump_next(scene), attention.args[1].shape[1] if attention else None)
-
-    def materials(self) -> list[tuple[str, Tensor]]:
-        return list(materials(self._inquiry.scene).items())
-
-    def parts(self) -> dict[str, Pair]:
-        truths, baselines = (parts(self._inquiry.scene, is_truth) for is_truth in (True, False))
-        return {name: Pair(truth, baselines[name]) for name, truth in truths.items()}
-
-    def evaluate(self, index: int) -> Pair | None:
-        result = self._inquiry.evaluate(index)
-        return Pair(*result) if result else None

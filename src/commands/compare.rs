@@ -46,7 +46,7 @@ pub fn run(args: &CompareArgs, context: &Context) -> Result<Report> {
                 candidate: args.candidate.display().to_string(),
                 gate: args.verdict.tolerance(),
             })));
-            let diagnosis = Diagnosis { folder: &reporter.folder, events: reporter };
+            let diagnosis = Diagnosis { folder: &reporter.folder, events: reporter, seconds: None };
             let explain = |judged: &Judged<'_>, breach: &mut Breach| diagnosis.explain(judged, breach);
             let cases = reference.cases.iter().map(|case| case.name.clone()).collect();
             let mut port = DumpPort { dump: &candidate, cases, events: reporter };

@@ -10,16 +10,17 @@ use std::path::Path;
 use crate::error::Result;
 use crate::judge::{Assessment, Judged, assess};
 use crate::plan::Rerun;
-use crate::plan::{Breach, BreachKind, Cause, Event, Events, Evidence, Holds, Num, Status};
-use crate::plan::{Expected, Inquiry, Noise, Outline, Pair};
+use crate::plan::{Breach, BreachKind, Event, Events, Evidence, Holds, Num, Status};
+use crate::plan::{Expected, Hypothesis, Inquiry, Noise, Outline, Pair};
 use crate::tensor::{DType, Tensor};
 
-/// How many hypotheses that did not hold are shown.
-const SHOWN_EVIDENCE: usize = 5;
+const USUAL_SECONDS: u32 = 300;
 
 pub struct Diagnosis<'a> {
     pub folder: &'a Path,
     pub events: &'a dyn Events,
+    /// How long the search for a cause may take.
+    pub seconds: Option<u32>,
 }
 
 /// Judges `actual` as `stage` was judged, but against another reference.
@@ -35,16 +36,6 @@ fn judge_against(
         &Expected { dtype, longest_sum: stage.longest_sum, is_quantised: stage.is_quantised, ..other },
         None,
     )
-}
-
-/// How far a stage is from passing: at most 1 when it does.
-fn distance(assessment: &Assessment) -> f64 {
-    let shares = assessment.report.statistics.iter().map(|statistic| statistic.ratio.0 / statistic.limit);
-    shares.reduce(f64::max).unwrap_or(if assessment.report.status == Status::Pass {
-        0.0
-    } else {
-        f64::INFINITY
-    })
 }
 
 impl Diagnosis<'_> {
@@ -71,6 +62,7 @@ impl Diagnosis<'_> {
             judged.expected.truth.dtype().is_float() && dtype.is_some_and(|dtype| dtype.size() == 2);
         self.events.send(Event::Activity(format!("looking for the cause at {}", breach.stage)));
         breach.kind = match judged.output.source.filter(|_| is_narrow) {
+            _ if breach.cause.is_some() => breach.kind,
             Some(source) => self.kind_in_f32(source, judged)?,
             None => (!is_narrow || !judged.assessment.fits).then_some(BreachKind::Function),
         };
@@ -86,46 +78,42 @@ impl Diagnosis<'_> {
                 Some(reproducer::write_tensors(self.folder, inquiry.materials()?, &judged.expected.truth)?);
         }
         // Every hypothesis changes the function, which has just been shown to be right.
-        if breach.kind == Some(BreachKind::Precision) {
+        if breach.kind == Some(BreachKind::Precision) || breach.cause.is_some() {
             return Ok(());
         }
+        self.find_cause(&*inquiry, judged, breach)
+    }
 
-        let mut tried = Vec::new();
-        for (index, hypothesis) in outline.hypotheses.iter().enumerate() {
-            self.events.send(Event::Activity(format!(
-                "trying hypothesis {} of {}: {}",
-                index + 1,
-                outline.hypotheses.len(),
-                hypothesis.name
-            )));
+    /// The reference searches, and the contract decides which of its finalists hold.
+    fn find_cause(&self, inquiry: &dyn Inquiry, judged: &Judged<'_>, breach: &mut Breach) -> Result<()> {
+        let finalists = loop {
+            let searched = inquiry.search(self.seconds.unwrap_or(USUAL_SECONDS).into())?;
+            breach.hypotheses_tried = searched.tried;
+            let Some(name) = searched.trying else { break searched.finalists };
+            self.events.send(Event::Activity(format!("trying hypothesis {}: {name}", searched.tried)));
+        };
+        let (mut tried, mut passing) = (Vec::new(), Vec::new());
+        for (index, Hypothesis { name, detail }) in finalists.into_iter().enumerate() {
+            self.events.send(Event::Activity(format!("confirming: {detail}")));
             let Some(pair) = inquiry.evaluate(index)? else { continue };
-            let assessment = judge_against(actual, pair, judged.expected, dtype);
-            let ratio = assessment
-                .report
-                .statistics
-                .first()
-                .map(|whole| whole.ratio)
-                .or(assessment.report.own_error)
-                .unwrap_or(Num(f64::NAN));
-            let holds = assessment.report.status == Status::Pass;
+            let report =
+                judge_against(&judged.assessment.actual, pair, judged.expected, judged.expected.dtype).report;
+            let ratio = report.statistics.first().map(|whole| whole.ratio).or(report.own_error);
+            passing.extend((report.status == Status::Pass).then_some(index));
             tried.push((
-                distance(&assessment),
-                Evidence { name: hypothesis.name.clone(), detail: hypothesis.detail.clone(), ratio, holds },
+                index,
+                Evidence { name, detail, ratio: ratio.unwrap_or(Num(f64::NAN)), holds: false },
             ));
         }
-        tried.sort_by(|(a, first), (b, second)| second.holds.cmp(&first.holds).then(a.total_cmp(b)));
-        let evidence: Vec<Evidence> = tried.into_iter().map(|(_, evidence)| evidence).collect();
-        let holding = evidence.iter().take_while(|evidence| evidence.holds).count();
-        breach.hypotheses_tried = outline.hypotheses.len();
-        breach.cause = evidence.first().filter(|best| best.holds).map(|best| Cause {
-            name: best.name.clone(),
-            detail: best.detail.clone(),
-            confirmed: evidence[..holding].iter().all(|rival| rival.name == best.name),
-        });
+        let conclusion = inquiry.conclude(&passing)?;
+        let settled = |(index, evidence)| Evidence { holds: conclusion.holding.contains(&index), ..evidence };
+        breach.evidence = tried.into_iter().map(settled).collect();
+        breach.evidence.sort_by_key(|evidence| !evidence.holds);
+        breach.pattern.extend(conclusion.notes);
+        breach.cause = conclusion.cause;
         if breach.cause.as_ref().is_some_and(|cause| cause.confirmed) {
             breach.kind = Some(BreachKind::Function);
         }
-        breach.evidence = evidence.into_iter().take(holding + SHOWN_EVIDENCE).collect();
         Ok(())
     }
 

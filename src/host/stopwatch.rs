@@ -11,6 +11,8 @@ pub enum Work {
     Port,
     /// Inside the oracle's passes.
     Oracle,
+    /// Testing the stages that pass for faults below the floor.
+    BelowFloor,
     Compiling,
     /// Waiting for Python's imports.
     PythonStart,
@@ -22,6 +24,7 @@ pub struct Seconds {
     total: f64,
     port: f64,
     oracle: f64,
+    below_floor: f64,
     compiling: f64,
     python_start: f64,
 }
@@ -60,6 +63,7 @@ impl Stopwatch {
             total: rounded(self.0.elapsed()),
             port: spent(Work::Port),
             oracle: spent(Work::Oracle),
+            below_floor: spent(Work::BelowFloor),
             compiling: spent(Work::Compiling),
             python_start: spent(Work::PythonStart),
         }

@@ -133,6 +133,23 @@ impl Assessment {
         });
     }
 
+    /// No element stands out, so the one with the largest error is shown.
+    pub fn fail_below_floor(&mut self, problem: String, truth: &Tensor) {
+        let gaps: Vec<f64> = self
+            .actual
+            .to_f64()
+            .iter()
+            .zip(truth.to_f64().iter())
+            .map(|(own, other)| (own - other).abs())
+            .collect();
+        let worst = (0..gaps.len()).max_by(|&a, &b| gaps[a].total_cmp(&gaps[b])).unwrap_or(0);
+        let rows = self.rows.as_ref();
+        let floor =
+            |at: usize| rows.map_or(0.0, |rows| (rows.floors[at / rows.width] / rows.width as f64).sqrt());
+        let mismatches = (0..gaps.len()).filter(|&at| gaps[at] > floor(at)).count();
+        self.fail_at(problem, truth, worst, mismatches, gaps[worst]);
+    }
+
     fn exactly(&mut self, expected: &Expected) {
         let (actual, truth) = (&self.actual, &expected.truth);
         let mut difference = Difference::of(actual, truth, Tolerance::EXACT);

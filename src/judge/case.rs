@@ -6,7 +6,7 @@ use super::assess::{Assessment, assess};
 use super::choices::{self, Tally};
 use super::keeper::Keeper;
 use super::tokens::{Logits, Tokens};
-use super::{Judged, Settings};
+use super::{Judged, Settings, faint};
 use crate::error::{Error, Result};
 use crate::files::digest;
 use crate::plan::{
@@ -211,7 +211,7 @@ impl<'a> CaseJudge<'a> {
         expected: &Expected,
         choices: Option<Choices>,
         depends: &[StageId],
-    ) -> Assessment {
+    ) -> Result<Assessment> {
         let mut assessment = assess(&output.tensor, expected, self.settings.fixed_limit);
         if let Some(choices) = choices {
             self.choices.judge(choices, &mut assessment);
@@ -220,6 +220,11 @@ impl<'a> CaseJudge<'a> {
         if let Some(cause) = depends.iter().find(|stage| self.failed.contains(stage)) {
             assessment.breach = None;
             assessment.report.skip(&format!("it depends on {cause}, which failed"));
+        }
+        if let Some(expectations) = self.requests[output.id.request].expectations.as_deref()
+            && self.settings.below_floor
+        {
+            faint::test(&mut assessment, expected, expectations, self.settings.events)?;
         }
         assessment.report.label = output.label.map(str::to_owned);
         // Decode steps are many, so only those that fail are drawn.
@@ -231,7 +236,7 @@ impl<'a> CaseJudge<'a> {
             breach.span.clone_from(&expected.span);
             self.failed.extend(assessment.is_own.then(|| output.id.clone()));
         }
-        assessment
+        Ok(assessment)
     }
 
     /// Keeps what later stages are judged or explained by.
@@ -281,7 +286,7 @@ impl StageSink for CaseJudge<'_> {
             Some(reference) => choices::settle(&mut **reference, &output.tensor, &mut expected)?,
             None => None,
         };
-        let assessment = self.assess(&output, &expected, choices, &depends);
+        let assessment = self.assess(&output, &expected, choices, &depends)?;
         self.remember(&output, &expected, &assessment);
 
         let is_first = self.is_run_clean && !self.ended.has_breach;

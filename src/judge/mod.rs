@@ -7,6 +7,7 @@ mod choices;
 pub mod contract;
 mod coverage;
 mod detail;
+mod faint;
 mod keeper;
 pub mod metrics;
 mod noise;
@@ -51,6 +52,8 @@ pub struct Settings<'a> {
     pub finish_run: bool,
     pub keep_tensors: bool,
     pub fixed_limit: Option<FixedLimit>,
+    /// Test the stages that pass for faults smaller than rounding.
+    pub below_floor: bool,
     /// For ports that generate.
     pub vocabulary: Option<&'a dyn Vocabulary>,
     /// Adds a diagnosis to a breach.
@@ -68,6 +71,7 @@ impl<'a> Settings<'a> {
             finish_run: false,
             keep_tensors: false,
             fixed_limit: None,
+            below_floor: false,
             vocabulary: None,
             explain: None,
             folder: None,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::provenance::Provenance;
-use super::{Answer, Backdrop, Breach, CaseReport, Coverage, PictureLayout, StageReport};
+use super::{Answer, Backdrop, BelowFloor, Breach, CaseReport, Coverage, PictureLayout, StageReport};
 
 /// A `case` is [`super::Plan::case`].
 pub enum Event {
@@ -45,6 +45,8 @@ pub enum Event {
         case: usize,
         reason: Option<String>,
     },
+    /// Adds to any earlier ones.
+    BelowFloor(BelowFloor),
     /// Replaces any earlier one.
     Coverage(Coverage),
 }

@@ -4,6 +4,7 @@
 mod backdrop;
 mod case;
 mod events;
+mod inquiry;
 mod naming;
 mod port;
 pub mod provenance;
@@ -17,6 +18,7 @@ pub mod weights;
 pub use backdrop::*;
 pub use case::*;
 pub use events::*;
+pub use inquiry::*;
 pub use naming::*;
 pub use port::*;
 pub use reference::*;

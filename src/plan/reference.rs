@@ -1,10 +1,8 @@
 //! What the judge needs from a reference: the live oracle, a golden, or a file.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Choices, Plan, RequestId, StageId};
+use super::{Choices, Inquiry, Plan, RequestId, StageId};
 use crate::error::Result;
 use crate::tensor::{DType, Loader, Tensor};
 
@@ -119,27 +117,4 @@ pub trait Expectations {
     fn inquire(&self, _tensor: &Tensor) -> Result<Option<Box<dyn Inquiry>>> {
         Ok(None)
     }
-}
-
-#[derive(Deserialize)]
-pub struct Hypothesis {
-    pub name: String,
-    pub detail: String,
-}
-
-#[derive(Deserialize)]
-pub struct Outline {
-    pub hypotheses: Vec<Hypothesis>,
-    pub dump_next: Vec<String>,
-    pub heads: Option<usize>,
-}
-
-pub trait Inquiry {
-    fn outline(&self) -> Result<Outline>;
-    /// The stage with one thing changed, unless that brings it no nearer to the port.
-    fn evaluate(&self, hypothesis: usize) -> Result<Option<Pair>>;
-    /// The stage's inputs and weights, as the reference holds them.
-    fn materials(&self) -> Result<Vec<(String, Tensor)>>;
-    /// The values inside the stage, if it is a block.
-    fn parts(&self) -> Result<BTreeMap<String, Pair>>;
 }

@@ -120,10 +120,45 @@ pub struct Report {
     pub require_coverage: bool,
     #[serde(flatten)]
     pub coverage: Coverage,
+    pub below_floor: BelowFloor,
     pub notes: Vec<String>,
     pub cases: Vec<CaseReport>,
     /// Written from [`super::provenance::Provenance`], and read back whole whatever wrote it.
     pub provenance: Map<String, Value>,
+}
+
+/// The faults smaller than rounding that the passing stages were tested for. One fault may be in
+/// both lists, for different stages.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BelowFloor {
+    pub ruled_out: Vec<TestedFault>,
+    /// On this input, a port with the fault could not be told from one without.
+    pub too_small: Vec<TestedFault>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestedFault {
+    /// As a cause's.
+    pub name: String,
+    /// A phrase for a list: "epsilon 1e-5 for 1e-6".
+    pub detail: String,
+    /// In how many stages.
+    pub stages: usize,
+}
+
+impl BelowFloor {
+    pub fn add(&mut self, more: Self) {
+        for (known, faults) in [(&mut self.ruled_out, more.ruled_out), (&mut self.too_small, more.too_small)]
+        {
+            for fault in faults {
+                match known.iter_mut().find(|known| known.detail == fault.detail) {
+                    Some(known) => known.stages += fault.stages,
+                    None => known.push(fault),
+                }
+            }
+        }
+    }
 }
 
 /// What a verdict does not reach.

@@ -38,6 +38,7 @@ impl Draft {
                     report.provenance.extend(entry);
                 }
             }
+            Event::BelowFloor(tested) => report.below_floor.add(tested),
             Event::Coverage(coverage) => report.coverage = coverage,
             Event::Planned(mut planned) => {
                 let (case, stages) = (report.cases.len(), std::mem::take(&mut planned.stages));

@@ -71,6 +71,12 @@ pub struct RunArgs {
     /// Stop at the verdict, without looking for a breach's cause
     #[arg(long)]
     pub no_diagnosis: bool,
+    /// Look for a breach's cause for about this long at most [default: 300]
+    #[arg(long, conflicts_with = "no_diagnosis", value_name = "N")]
+    pub diagnosis_seconds: Option<u32>,
+    /// Do not test the stages that pass for faults smaller than rounding
+    #[arg(long)]
+    pub no_below_floor: bool,
 }
 
 impl RunArgs {

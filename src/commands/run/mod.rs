@@ -100,7 +100,8 @@ impl Run<'_> {
             candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?;
         let opened = self.open_reference(&naming)?;
 
-        let diagnosis = Diagnosis { folder: &reporter.folder, events: reporter };
+        let diagnosis =
+            Diagnosis { folder: &reporter.folder, events: reporter, seconds: args.diagnosis_seconds };
         let explain = |judged: &Judged<'_>, breach: &mut Breach| diagnosis.explain(judged, breach);
         let scored = context.is_scored.then_some(FixedLimit { tolerance: USUAL_GATE, enforced: false });
         let settings = args.verdict.settings(reporter);
@@ -111,6 +112,7 @@ impl Run<'_> {
                 Naming::Family(asked) => Some(asked.vocabulary),
                 Naming::Modules(_) => None,
             },
+            below_floor: !args.no_below_floor,
             explain: (!args.no_diagnosis).then_some(&explain),
             events: &events,
             ..settings

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use super::endpoint::{Endpoint, Wire};
 use super::messages::{
-    Advance, AskOutline, ChooseAs, Close, Evaluate, InF32, Inquire, Materials, Parts, Supply, Token,
+    Advance, AskOutline, AskShares, ChooseAs, Close, Conclude, Evaluate, InF32, Inquire, Materials, Parts,
+    Search, Supply, Token,
 };
 use crate::error::Result;
 use crate::host::stopwatch::Work;
-use crate::plan::{Choices, Expectations, Expected, Inquiry, Noise, Outline, Pair};
+use crate::plan::{
+    Choices, Conclusion, Expectations, Expected, Inquiry, Noise, Outline, Pair, Searched, ShareLimits, Shares,
+};
 use crate::tensor::Tensor;
 
 pub struct Lockstep(pub Endpoint);
@@ -69,6 +72,18 @@ impl Inquiry for Questions {
 
     fn evaluate(&self, hypothesis: usize) -> Result<Option<Pair>> {
         Ok(self.0.ask(&Evaluate { index: hypothesis })?.map(Pair::from))
+    }
+
+    fn search(&self, seconds: f64) -> Result<Searched> {
+        self.0.ask(&Search { seconds })
+    }
+
+    fn conclude(&self, passing: &[usize]) -> Result<Conclusion> {
+        self.0.ask(&Conclude { passing: passing.to_vec() })
+    }
+
+    fn shares(&self, limits: ShareLimits) -> Result<Shares> {
+        self.0.ask(&AskShares { limits })
     }
 
     fn materials(&self) -> Result<Vec<(String, Tensor)>> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::{Message, Opening, Wire};
 use crate::host::python::Versions;
 use crate::plan::request::{Picture, Request};
-use crate::plan::{Choices, Outline, Pair, RequestPlan, StageId};
+use crate::plan::{Choices, Conclusion, Outline, Pair, RequestPlan, Searched, ShareLimits, Shares, StageId};
 use crate::tensor::{DType, Tensor};
 
 macro_rules! answered_by {
@@ -35,7 +35,10 @@ answered_by! {
     InF32: "in_f32" => WirePair;
     Close: "close" => ();
     AskOutline: "outline" => Outline;
+    Search: "search" => Searched;
     Evaluate: "evaluate" => Option<WirePair>;
+    Conclude: "conclude" => Conclusion;
+    AskShares: "shares" => Shares;
     Materials: "materials" => Vec<(String, Wire)>;
     Parts: "parts" => BTreeMap<String, WirePair>;
 }
@@ -251,6 +254,21 @@ impl From<WirePair> for Pair {
 
 #[derive(Serialize)]
 pub struct AskOutline {}
+
+#[derive(Serialize)]
+pub struct Search {
+    pub seconds: f64,
+}
+
+#[derive(Serialize)]
+pub struct Conclude {
+    pub passing: Vec<usize>,
+}
+
+#[derive(Serialize)]
+pub struct AskShares {
+    pub limits: ShareLimits,
+}
 
 #[derive(Serialize)]
 pub struct Evaluate {
