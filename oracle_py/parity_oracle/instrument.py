@@ -7,17 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor, nn
 from transformers import cache_utils
 
-from .precision import Weights
+from .attention import defer_masks, in_linear_memory
 from .routing.chooser import run_as
+from .weights import Weights
 
 Forward = Callable[..., Any]
-
-# Eager attention holds all its scores at once. Above this many it gets its queries in slices.
-SCORES_PER_CALL = 1 << 24
 
 
 class Listener(Protocol):
@@ -65,29 +61,10 @@ def _routed_function(kind: str, function: Forward, inner: Forward | None = None)
     return call
 
 
-def _in_query_slices(attend: Forward) -> Forward:
-    def sliced(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        rows = max(1, SCORES_PER_CALL // max(1, query.shape[:-2].numel() * key.shape[-2]))
-        if query.ndim != 4 or rows >= query.shape[2]:
-            return attend(module, query, key, value, *args, **kwargs)
-
-        def part(extra: Any, start: int) -> Any:
-            per_query = isinstance(extra, Tensor) and extra.ndim == 4 and extra.shape[2] == query.shape[2]
-            return extra[:, :, start : start + rows] if per_query else extra
-
-        outputs = []
-        for start in range(0, query.shape[2], rows):
-            extras = {name: part(extra, start) for name, extra in kwargs.items()}
-            outputs.append(attend(module, part(query, start), key, value, *(part(a, start) for a in args), **extras)[0])
-        return torch.cat(outputs, dim=1), None
-
-    return sliced
-
-
 def _route_function(owner: Any, name: str, kind: str) -> None:
     function = vars(owner)[name]
     if not hasattr(function, "is_routed"):
-        inner = _in_query_slices(function) if kind == "attention" else None
+        inner = in_linear_memory(function) if kind == "attention" else None
         setattr(owner, name, _routed_function(kind, function, inner))
 
 
@@ -97,6 +74,7 @@ class Instrumented:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.weights = Weights(model)
+        defer_masks()
         self.modules: dict[str, Any] = dict(model.named_modules())
         # Wrapping `forward` puts the listener inside every hook, so that transformers' own hooks,
         # which gather hidden states, see the substituted tensor too.

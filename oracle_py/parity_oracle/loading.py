@@ -1,6 +1,10 @@
 """Loads a checkpoint with eager attention, and refuses one that transformers would fill in at random."""
 
 import json
+import re
+import shlex
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +13,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from .errors import InputError
+from . import streaming
+from .errors import InputError, MissingError
 from .instrument import Instrumented
 
 
@@ -33,8 +38,11 @@ def own_model_class(folder: str, trust_remote_code: bool) -> Any:
     if remote and trust_remote_code:
         return getattr(transformers, max(remote, key=len))
     for name in config.get("architectures") or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
+        try:
+            if hasattr(transformers, name):
+                return getattr(transformers, name)
+        except ImportError as error:
+            raise _missing_package(error) from error
     if config.get("model_type") in transformers.CONFIG_MAPPING:
         return transformers.AutoModel
     if remote:
@@ -54,11 +62,34 @@ def refuse_missing(names: list[str]) -> None:
         )
 
 
+def _missing_package(error: ImportError) -> MissingError:
+    """transformers names what it lacks in a paragraph of its own."""
+    while isinstance(error.__cause__, ImportError):
+        error = error.__cause__
+    named = re.search(r"pip install (?:-U |--upgrade )?([A-Za-z0-9][\w.-]*\w)", str(error))
+    package = named[1] if named else (error.name or "").partition(".")[0]
+    if not package:
+        return MissingError(f"this model's code does not import: {' '.join(str(error).split())}")
+    return MissingError(
+        f"this model needs the Python package `{package}`. "
+        f"Install it with `{shlex.quote(sys.executable)} -m pip install {package}`, and run again."
+    )
+
+
 def load(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> Any:
     options.setdefault("attn_implementation", "eager")
-    model, info = model_class.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, local_files_only=True, **options
-    )
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "local_files_only": True}
+    config = read_config(folder)
+    if config.get("experts_implementation") not in (None, "eager"):
+        # The others need a GPU, or a copy of an expert for each token.
+        options["experts_implementation"] = "auto"
+    is_streamed = streaming.is_supported() and not config.get("quantization_config")
+    try:
+        with streaming.leaving_weights_in_files() if is_streamed else nullcontext():
+            # Streamed weights keep their stored dtype, so this one is only that of what the model computes itself.
+            model, info = model_class.from_pretrained(folder, dtype=torch.float32 if is_streamed else dtype, **options)
+    except ImportError as error:
+        raise _missing_package(error) from error
     mismatched = [f"{entry[0]} in the shape that its config gives" for entry in info["mismatched_keys"]]
     refuse_missing([*info["missing_keys"], *mismatched])
     return model.eval()

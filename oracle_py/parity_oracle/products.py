@@ -12,11 +12,40 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .deferred import Deferred
+
 Function = Callable[..., Any]
 
 # A larger matrix is converted a slice at a time. For a few rows, the slice should stay in cache.
 SLICE_ELEMENTS = 1 << 19
 MANY_ROWS = 32
+
+
+_device = torch.device("cpu")
+
+
+def use_device(name: str) -> None:
+    """Where every product is computed from now on. TF32 would keep only ten bits of an f32 operand."""
+    global _device
+    _device = torch.device(name)
+    if _device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
+def on_device(function: Function) -> Function:
+    """Only products go to the device, so that it holds one slice of one weight and no model has to know."""
+    if _device.type == "cpu":
+        return function
+
+    def moved(value: Any) -> Any:
+        return value.to(_device) if isinstance(value, Tensor) else value
+
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        return function(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()}).cpu()
+
+    return call
 
 
 @functools.cache
@@ -27,26 +56,27 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     return dtype != torch.float16
 
 
-def _working_dtype(operand: Tensor) -> torch.dtype:
-    return operand.dtype if not operand.is_cpu or _cpu_multiplies(operand.dtype) else torch.float32
+def working_dtype(operand: Tensor) -> torch.dtype:
+    return operand.dtype if _device.type != "cpu" or _cpu_multiplies(operand.dtype) else torch.float32
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In the input's dtype, whatever the weight is stored in."""
     dtype, rows = input.dtype, input.shape[:-1].numel()
+    multiply, is_ready = on_device(functional.linear), weight.dtype == dtype and not isinstance(weight, Deferred)
     # One row is bound by reading the weight, and torch has a good kernel for it.
-    working = dtype if rows == 1 and weight.dtype == dtype and weight.is_contiguous() else _working_dtype(input)
-    if weight.dtype == dtype == working:
-        return functional.linear(input, weight, bias)
+    working = dtype if rows == 1 and is_ready and weight.is_contiguous() else working_dtype(input)
+    if is_ready and working == dtype:
+        return multiply(input, weight, bias)
     wide_input = input.to(working)
 
     def product(part: Tensor, addend: Tensor | None) -> Tensor:
         wide_addend = None if addend is None else addend.to(working)
-        return functional.linear(wide_input, part.to(dtype).to(working), wide_addend).to(dtype)
+        return multiply(wide_input, part.to(dtype).to(working), wide_addend).to(dtype)
 
     elements = SLICE_ELEMENTS * (8 if rows >= MANY_ROWS else 1)
     if weight.ndim != 2 or weight.numel() <= elements:
-        return product(weight, bias)
+        return product(weight.whole() if isinstance(weight, Deferred) else weight, bias)
     output = input.new_empty(*input.shape[:-1], len(weight))
     step = max(1, elements // weight.shape[1])
     for start in range(0, len(weight), step):
@@ -69,24 +99,33 @@ def grouped(input: Tensor, weight: Any, offs: Tensor) -> Tensor:
 def _widened(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         operands = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if not operands or "out" in kwargs or any(operand.dtype != operands[0].dtype for operand in operands):
-            return function(*args, **kwargs)
-        dtype, working = operands[0].dtype, _working_dtype(operands[0])
+        dtypes = {operand.dtype for operand in operands}
+        if dtypes == {torch.float32, torch.float64}:
+            # A truth in f64 meets a table that the model made in the default dtype.
+            dtype = working = torch.float64
         # A sum over three operands rounds between its two products.
-        if working == dtype or (function is torch.einsum and len(operands) > 2):
+        elif len(dtypes) == 1 and "out" not in kwargs and (function is not torch.einsum or len(operands) <= 2):
+            dtype, working = operands[0].dtype, working_dtype(operands[0])
+        else:
             return function(*args, **kwargs)
 
         def widen(value: Any) -> Any:
             return value.to(working) if isinstance(value, Tensor) else value
 
-        return function(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()}).to(dtype)
+        named = {name: widen(value) for name, value in kwargs.items()}
+        return on_device(function)(*map(widen, args), **named).to(dtype)
 
     return call
 
 
+def _hollow_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return input.new_full((*input.shape[:-1], *weight.shape[:-1]), torch.nan)
+
+
 _PRODUCTS: list[Function] = [
     *(getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "addmm", "baddbmm")),
-    *(getattr(torch, f"{kind}{axes}d") for kind in ("conv", "conv_transpose") for axes in (1, 2, 3)),
+    # Not the transposed ones, which torch adds up in 16 bits.
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
     Tensor.__matmul__,
     torch.einsum,
 ]
@@ -96,4 +135,9 @@ REPLACEMENTS: dict[Function, Function] = {
     **{function: _widened(function) for function in _PRODUCTS},
     functional.linear: linear,
     torch._grouped_mm: lambda input, weight, offs, **_: grouped(input, weight, offs),
+}
+
+HOLLOW: dict[Function, Function] = {
+    functional.linear: _hollow_linear,
+    torch._grouped_mm: lambda input, weight, *_, **__: input.new_full((len(input), weight.shape[-1]), torch.nan),
 }

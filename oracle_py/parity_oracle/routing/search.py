@@ -65,8 +65,8 @@ class Search:
         for at in (shortfall(scores, taken) >= -tolerance).nonzero().flatten().tolist():
             row, picks = scores[at], taken[at]
             worst = picks[row[picks].argsort()[:CONTENDERS]].tolist()
-            left_out = row.scatter(0, picks, -torch.inf).argsort(descending=True)
-            for added in left_out[: min(CONTENDERS, len(row) - len(picks))].tolist():
+            best_first = row.argsort(descending=True)
+            for added in best_first[~torch.isin(best_first, picks)][:CONTENDERS].tolist():
                 for dropped in worst:
                     margin = float(row[dropped] - row[added])
                     if margin <= tolerance:

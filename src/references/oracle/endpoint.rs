@@ -77,6 +77,9 @@ pub fn explain(py: Python<'_>, cause: &PyErr) -> Error {
     if cause.get_type(py).name().is_ok_and(|name| name == "InputError") {
         return Error::Input(cause.value(py).to_string());
     }
+    if cause.get_type(py).name().is_ok_and(|name| name == "MissingError") {
+        return Error::Environment(cause.value(py).to_string());
+    }
     let traceback = cause.traceback(py).and_then(|traceback| traceback.format().ok()).unwrap_or_default();
     if std::env::var_os("PARITY_TRACEBACK").is_some_and(|value| !value.is_empty()) {
         return Error::Environment(format!("the oracle raised {cause}\n{traceback}"));
