@@ -53,6 +53,10 @@ _browser:
 calibrate *arguments: build
     PYTHONPATH=python python tools/calibrate.py "$@"
 
+# Honest ports of many tiny architectures; names or kinds pick some, and --seed N the weights
+sweep *arguments: build
+    PYTHONPATH=python:tools python -m sweep "$@"
+
 # Speed and memory beside Hugging Face and other comparers; --only PART picks a part
 bench *arguments: build
     PYTHONPATH=tools python -m bench "$@"
