@@ -1,11 +1,17 @@
 """`parity gate` and `parity report`."""
 
+import json
+import os
+import re
 import shutil
+import signal
 from xml.etree import ElementTree
 
 import pytest
 
-from helpers import assert_refused, shallow, wait_for
+import forked
+from helpers import assert_refused, edit_json, edit_weights, shallow, wait_for
+from test_robustness import hang_in_the_second_layer
 
 SOUND = '[[run]]\nfamilies = ["llama", "qwen2"]\ngolden = true\ncases = ["text_only"]\n'
 FAULTY = '[[run]]\nname = "bug"\nfamilies = ["llama"]\ngolden = true\ncases = ["text_only"]\nfault = "tied-head"\n'
@@ -29,6 +35,16 @@ def junit(folder):
     return int(root.get("failures")), int(root.get("errors"))
 
 
+def states(folder):
+    """How each run stands, as each of the gate's files words it. They must agree."""
+    in_markdown = dict(re.findall(r"^\| `(.*?)` \| (\w+) \|", (folder / "summary.md").read_text(), re.MULTILINE))
+    rows = re.findall(r'>(\w+)</span></td><th scope="row">(?:<a [^>]*>)?([^<]*)', (folder / "index.html").read_text())
+    tests = ElementTree.parse(folder / "junit.xml").findall(".//testcase[@name='gate']")
+    assert [test[0].get("type") if len(test) else "PASS" for test in tests] == [state for state, _ in rows]
+    assert in_markdown == {name: state for state, name in rows}
+    return in_markdown
+
+
 def test_one_exit_code_one_junit_file_and_one_summary(gate):
     sound = gate(SOUND, encoding="utf-8-sig", newline="\r\n")
     assert (sound.code, junit(sound.out)) == (0, (0, 0)), sound
@@ -48,6 +64,49 @@ def test_a_known_breach_excuses_only_itself_and_must_still_happen(gate):
     assert gate(FAULTY + known("logits")).code == 1
     mended = gate(SOUND + known("logits", "llama-golden"))
     assert (mended.code, "no longer happens" in mended.stdout) == (1, True)
+
+
+def test_what_a_known_breach_leaves_unjudged_must_be_known_too(parity, gate):
+    positions = FAULTY.replace("tied-head", "position-routing").replace("llama", "qwen2_vl")
+    positions = positions.replace("text_only", "wide_image") + known("position_ids")
+    result = gate(positions)
+    assert (result.code, states(result.out)) == (2, {"bug-qwen2_vl-golden": "INCOMPLETE"}), result
+    assert "was not judged" in result.stdout
+    assert parity("report", result.out).code == 2
+    assert gate(positions + known("*")).code == 0
+
+
+def test_known_stale_and_refused_are_states_of_their_own_in_every_file(parity, gate):
+    absent = '[[run]]\nmodels = ["./absent"]\n'
+    result = gate(SOUND + FAULTY + absent + known("*logits") + known("logits", "qwen2-*"))
+    expected = {"llama-golden": "PASS", "qwen2-golden": "STALE", "bug-llama-golden": "KNOWN", "absent": "REFUSED"}
+    assert (result.code, states(result.out)) == (1, expected)
+    assert {name: state for state, name in re.findall(r"^(\w+) +(\S+): ", result.stdout, re.MULTILINE)} == expected
+    assert (parity("report", result.out).code, states(result.out)) == (1, expected)
+
+    for name, code, counts in (("bug-llama-golden", 0, (0, 0)), ("qwen2-golden", 1, (1, 0))):
+        folder = result.out / "runs" / name
+        again = parity("report", folder)
+        assert (again.code, junit(folder), f"\n{expected[name]}  " in again.stdout) == (code, counts, True)
+        assert (folder / "summary.md").read_text().startswith(f"## parity: {expected[name]}")
+        for file in ("summary.md", "junit.xml", "report.html"):
+            assert "upstream ties it" in (folder / file).read_text()
+
+
+def test_junit_has_what_jenkins_schema_allows_and_time_throughout(gate):
+    counts = {"name", "tests", "failures", "errors", "time"}
+    attributes = {"testsuites": counts, "testsuite": counts | {"skipped"}, "testcase": {"name", "classname", "time"}}
+    result = gate(FAULTY + known("logits"))
+    for file in result.out.rglob("junit.xml"):
+        root = ElementTree.parse(file).getroot()
+        for element in root.iter():
+            if element.tag in attributes:
+                assert set(element.attrib) == attributes[element.tag]
+                assert re.fullmatch(r"\d+\.\d{3}", element.get("time"))
+            else:
+                assert element.tag in ("failure", "error", "skipped")
+                assert set(element.attrib) <= {"type", "message"}
+        assert int(root.get("tests")) == len(root.findall(".//testcase"))
 
 
 @pytest.mark.parametrize(
@@ -79,6 +138,85 @@ def test_parts_merge_and_a_missing_one_fails(parity, gate, tmp_path):
     gate(SOUND + FAULTY, "--partition", "2/2", "--out", "parts/2")
     assert_refused(parity("report", "parts"), "not different parts of one gate")
     assert_refused(gate(SOUND, "--partition", "1/3"), "check nothing")
+
+
+def test_a_merge_judges_each_run_again_from_its_report(parity, gate, tmp_path):
+    for part in (1, 2):
+        gate(SOUND, "--partition", f"{part}/2", "--out", f"parts/{part}")
+    report = tmp_path / "parts/2/runs/qwen2-golden/report.json"
+    edit_json(report, lambda report: report["cases"][0]["stages"][3].update(status="not_run"))
+    assert (parity("report", "parts").code, states(tmp_path / "parts")["qwen2-golden"]) == (2, "INCOMPLETE")
+    report.unlink()
+    assert "missing or damaged" in parity("report", "parts").stdout
+
+
+def test_a_stray_run_changes_no_gates_verdict_and_gates_are_indexed_apart(parity, gate, tmp_path):
+    parity("run", "--family", "llama", "--golden", "--case", "text_only", "--out", "all/stray")
+    gate(SOUND, "--partition", "1/2", "--out", "all/monday/1")
+    assert (parity("report", "all").code, states(tmp_path / "all")["qwen2-golden"]) == (2, "INCOMPLETE")
+    gate(SOUND, "--partition", "2/2", "--out", "all/monday/2")
+    assert parity("report", "all").code == 0
+
+    # Its run's own report is a pass, and only the gate knows better.
+    gate(SOUND + known("logits", "llama-*"), "--out", "all/stale")
+    shutil.copytree(tmp_path / "all/monday", tmp_path / "all/tuesday")
+    shutil.rmtree(tmp_path / "all/tuesday/1")
+    result = parity("report", "all")
+    assert (result.code, re.findall(r"^(\w+)  (gate .*|runs of no gate): Of", result.stdout, re.MULTILINE)) == (
+        1,
+        [
+            ("PASS", "gate monday/1 + monday/2"),
+            ("FAIL", "gate stale"),
+            ("INCOMPLETE", "gate tuesday/2"),
+            ("PASS", "runs of no gate"),
+        ],
+    )
+    suites = [suite.get("name") for suite in ElementTree.parse(tmp_path / "all/junit.xml").getroot()]
+    assert len(suites) == len(set(suites))
+
+    shutil.copytree(tmp_path / "all/stray", tmp_path / "all/tuesday/2/runs/stray")
+    assert parity("report", "all/tuesday").code == 2
+
+
+def test_parts_that_saw_different_things_are_refused(parity, gate, checkpoint, tmp_path):
+    model = checkpoint("llama")
+    run = '[[run]]\nname = "{}"\nmodels = ["{}"]\ntraces = ["trace.safetensors"]\n'
+    config = run.format("a", "model") + run.format("b", "./model/")
+
+    def merged_with_a_new_second_part():
+        shutil.rmtree(tmp_path / "parts/2", ignore_errors=True)
+        gate(config, "--partition", "2/2", "--out", "parts/2")
+        return parity("report", "parts")
+
+    parity("capture", "--model", model, "--prompt", "Hi", "--out", "trace.safetensors")
+    gate(config, "--partition", "1/2", "--out", "parts/1")
+    assert merged_with_a_new_second_part().code == 0
+    (report,) = (tmp_path / "parts/2").rglob("report.json")
+    edit_json(report, lambda report: report["provenance"].update(build="another"))
+    assert_refused(parity("report", "parts"), "parts/1 and parts/2 saw different builds of parity", "another")
+
+    (tmp_path / "trace.safetensors").unlink()
+    parity("capture", "--model", model, "--prompt", "Ho", "--out", "trace.safetensors")
+    assert_refused(merged_with_a_new_second_part(), "different traces as trace.safetensors")
+    edit_weights(model, lambda tensors: {name: tensor * 2 for name, tensor in tensors.items()})
+    assert_refused(merged_with_a_new_second_part(), "different checkpoints as model: model.safetensors is")
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_gate_links_the_run_that_it_stopped_in(parity, tmp_path, sent):
+    live = '[[run]]\nfamilies = ["llama"]\ngeometry = "shallow"\ncases = ["text_only"]\nfault = "gqa-order"\n'
+    (tmp_path / "parity.toml").write_text(SOUND + live + FAULTY + known("text.layer.9", "llama"))
+    running = forked.Running("gate", "--out", "out", cwd=tmp_path, before=hang_in_the_second_layer)
+    wait_for((tmp_path / "hanging").exists)
+    os.kill(running.process.pid, sent)
+    out = running.wait(60).out
+    assert json.loads((out / "gate.json").read_text())["verdict"] == "incomplete"
+    if sent == signal.SIGKILL:
+        assert parity("report", out).code == 2
+    else:
+        assert "interrupted after a breach: text.layer.0" in (out / "index.html").read_text()
+    assert list(states(out).values()) == ["PASS", "PASS", "INCOMPLETE", "INCOMPLETE"]
+    assert 'href="./runs/llama/report.html"' in (out / "index.html").read_text()
 
 
 def test_a_baseline_shows_each_stages_change_and_traces_count_from_the_file(parity, gate, tmp_path):

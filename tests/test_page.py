@@ -8,10 +8,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 
 import parity as package
-from helpers import shallow
+from helpers import breach, shallow
+from test_gate import FAULTY, SOUND, known
+from test_traces import load, record
 
 QUIET = [
     "--disable-gpu",
@@ -33,18 +36,37 @@ def browser():
 
 
 @contextlib.contextmanager
-def opened(browser, result, **options):
-    page, problems, url = browser.new_page(**options), [], (result.out / "report.html").as_uri()
+def opened(browser, result, file="report.html", address="", **options):
+    page, problems, folder = browser.new_page(**options), [], result.out.as_uri()
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog))
-    page.on(
-        "request", lambda request: request.url == url or request.url.startswith("data:") or problems.append(request.url)
-    )
-    page.goto(url)
+    page.on("request", lambda request: request.url.startswith((folder, "data:")) or problems.append(request.url))
+    page.goto(f"{folder}/{file}{address}")
     yield page
     page.close()
     assert problems == []
+
+
+def listed(page):
+    return page.locator("nav button:visible .name").all_inner_texts()
+
+
+def assert_fits_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    for drawing in page.locator(".chart:visible, .grid:visible").all():
+        expect(drawing).to_have_attribute("width", re.compile(r"^3[0-5]\d$"))
+    heights = page.locator("svg text:visible").evaluate_all("all => all.map(t => t.getBoundingClientRect().height)")
+    assert min(heights, default=11) >= 11
+
+
+def traced(parity, folder, inputs, module, change, *words, steps=0):
+    """A run on Hugging Face's own model, in which `change` spoils the output of one module."""
+    model = load(folder)
+    model.get_submodule(module).register_forward_hook(lambda _, args, output: change(output))
+    trace = record(model, inputs, folder / "trace", steps=steps)
+    return parity("run", "--model", folder, "--trace", trace, "--no-diagnosis", *words)
 
 
 def test_a_breach_is_on_the_first_screen_and_every_stage_opens(parity, browser):
@@ -71,11 +93,154 @@ def test_a_breach_is_on_the_first_screen_and_every_stage_opens(parity, browser):
 
 @pytest.mark.parametrize(
     ("fault", "shown"),
-    [("resize-filter", "Difference, times 8"), ("position-routing", "reference"), ("class-token", "Error by patch")],
+    [
+        ("resize-filter", "Difference, times 8"),
+        ("position-routing", "reference"),
+        ("class-token", "Error by patch"),
+        ("normalise-constants", "Error by patch"),
+        ("gqa-order", "Error by token"),
+    ],
 )
 def test_pixels_integers_and_tiles_have_their_own_views(parity, browser, fault, shown):
     with opened(browser, parity("run", "--family", "llava", "--golden", "--fault", fault)) as page:
         expect(page.locator("#detail section").get_by_text(shown).first).to_be_visible()
+
+
+def test_the_address_the_search_and_the_keys_lead_round_a_run(parity, browser):
+    result = parity("run", "--family", "qwen2_vl", "--golden", "--fault", "mrope-delta-lost", "--keep-going")
+    breaches = [breach(result), *result.report["later_breaches"]]
+    with opened(browser, result, address="#case=text_only&stage=kv.1.key") as page:
+        heading = page.locator("#detail h2")
+        expect(heading).to_have_text("PASS kv.1.key")
+        expect(heading).to_be_in_viewport()
+        expect(page.get_by_role("tab", selected=True)).to_contain_text("text_only")
+        current = page.locator("nav [aria-current]")
+        for key in ("Alt+ArrowDown", "Control+ArrowDown", "ArrowDown"):
+            current.press(key)
+        assert page.url.endswith("#case=text_only&stage=kv.1.value")
+        page.reload()
+        expect(heading).to_contain_text("kv.1.value")
+        page.go_back()
+        expect(heading).to_contain_text("kv.1.key")
+
+        links = page.locator("header .breaches a")
+        assert sorted(links.all_inner_texts()) == sorted(found["stage"] for found in breaches)
+        links.first.click()
+        expect(heading).to_have_text(f"FAIL {breaches[0]['stage']}")
+        case = next(case for case in result.report["cases"] if case["name"] == breaches[0]["case"])
+        page.get_by_label("Filter stages").select_option("Failed or not judged")
+        assert listed(page) == [stage["name"] for stage in case["stages"] if stage["status"] != "pass"]
+        page.get_by_label("Filter stages").select_option("All stages")
+        page.get_by_role("searchbox").fill("Vision.layer")
+        assert listed(page) == ["vision.layer.0", "vision.layer.1"]
+
+        # The prompt is right and every step after it is wrong.
+        cells = page.get_by_role("img", name="Decode steps by layers").locator(".cell")
+        steps = len(case["tokens"])
+        assert [cell.get_attribute("class") for cell in cells.all()[:steps]] == ["cell pass"] + ["cell fail"] * (
+            steps - 1
+        )
+        cells.nth(2).click()
+        expect(heading).to_contain_text("decode.1.")
+        assert_fits_a_phone(page)
+    with opened(browser, result, address="#case=text_only&stage=absent") as page:
+        expect(page.get_by_role("alert")).to_have_text("This page has no stage absent.")
+
+
+def test_a_pass_opens_on_what_came_nearest_to_a_limit_in_any_case(parity, browser):
+    result = parity("run", "--family", "llava", "--golden")
+    shares = {
+        (case["name"], stage["name"]): max(one["ratio"] / one["limit"] for one in stage["statistics"])
+        for case in result.report["cases"]
+        for stage in case["stages"]
+        if "statistics" in stage
+    }
+    case, stage = max(shares, key=shares.get)
+    with opened(browser, result) as page:
+        nearest = page.locator("section", has_text="Nearest to a limit")
+        expect(nearest.locator("li").first).to_contain_text(f"{shares[case, stage]:.2f}x {stage} in {case}")
+        for title in ("Nearest to a limit", "Covered", "Taken on trust"):
+            expect(page.get_by_role("heading", name=title, exact=True)).to_be_in_viewport()
+        expect(page.locator("#detail h2")).to_contain_text(stage)
+        nearest.get_by_role("button", name="Show all").click()
+        expect(nearest.locator("li")).to_have_count(sum(share > 0 for share in shares.values()))
+        assert not re.search(r"and \d+ more", page.inner_text("main"))
+
+
+def test_a_breach_in_one_row_shows_the_statistic_that_decides(parity, browser, checkpoint):
+    ids = torch.arange(400)[None] * 7 % 300
+
+    def spoil_one_row(output):
+        output[0, 123] += torch.randn(output.shape[-1], generator=torch.manual_seed(0)) * output[0, 123].std() * 2e-5
+        return output
+
+    result = traced(parity, checkpoint("llama"), {"input_ids": ids}, "model.layers.0", spoil_one_row)
+    stage = next(stage for stage in result.report["cases"][0]["stages"] if stage["status"] == "fail")
+    shares = {one["name"]: one["ratio"] / one["limit"] for one in stage["statistics"]}
+    assert shares["whole tensor"] < 1 < shares["worst row"]
+    with opened(browser, result) as page:
+        for place in ("h1", "nav [aria-current]", "svg.chart:visible"):
+            expect(page.locator(place)).to_contain_text(f"{shares['worst row']:.2f}x")
+        assert float(page.locator("circle.fail").get_attribute("cy")) < float(
+            page.locator(".limit").get_attribute("y1")
+        )
+
+
+def test_compare_shows_the_elements_that_failed(parity, browser, tmp_path):
+    values, ids = np.full((48, 64), 1e4), np.arange(5000)
+    values[40:] = 1
+    wrong_values, wrong_ids = values * 1.0005, ids.copy()
+    wrong_values[45, 9], wrong_ids[[7, 4321]] = 1.5, -1
+    np.savez(tmp_path / "a", values=values, ids=ids)
+    np.savez(tmp_path / "b", values=wrong_values, ids=wrong_ids)
+    result = parity("compare", "a.npz", "b.npz", "--atol", 0, "--rtol", 1e-3, "--keep-going")
+    for stage, places in (("values", ["[45, 9]"]), ("ids", ["[7]", "[4321]"])):
+        with opened(browser, result, address=f"#stage={stage}") as page:
+            failed = page.locator("section", has_text="Elements that failed")
+            assert failed.locator("tbody td:first-child").all_inner_texts() == places
+            marked = page.get_by_role("img", name="Largest error").locator('rect:not([fill="var(--calm)"])')
+            expect(marked).to_have_count(len(places))
+            expect(page.locator("nav button", has_text="values")).to_contain_text("500x")
+            assert_fits_a_phone(page)
+
+
+def test_a_gates_pages_agree_with_its_index_and_link_back(parity, browser, tmp_path):
+    mixed = FAULTY.replace('"bug"', '"mixed"')
+    config = SOUND + FAULTY + mixed + '[[run]]\nmodels = ["./absent"]\n'
+    (tmp_path / "parity.toml").write_text(config.replace('fault = "tied-head"\n', ""))
+    earlier = parity("gate")
+    (tmp_path / "parity.toml").write_text(
+        config + known("*logits") + known("logits", "mixed-*") + known("logits", "q*")
+    )
+    result = parity("gate", "--baseline", earlier.out)
+    with opened(browser, result, "index.html") as page:
+        assert page.locator("td .badge").all_inner_texts() == ["PASS", "STALE", "KNOWN", "FAIL", "REFUSED"]
+        for run, headline in (
+            ("qwen2-golden", "STALE The known breach at logits no longer happens"),
+            ("bug-llama-golden", "KNOWN logits is .* Known: upstream ties it"),
+            ("mixed-llama-golden", "FAIL decode.0.logits is"),
+        ):
+            page.get_by_role("link", name=run).click()
+            expect(page.locator("h1")).to_contain_text(re.compile(f"^{headline}"))
+            page.get_by_role("link", name="Index").click()
+        expect(page.get_by_role("row", name="mixed-llama-golden")).to_contain_text("it fails now")
+        assert_fits_a_phone(page)
+        assert min(page.locator("td:last-child").evaluate_all("all => all.map(cell => cell.clientWidth)")) > 300
+
+        page.get_by_role("link", name="mixed-llama-golden").click()
+        expect(page.locator("#detail h2")).to_have_text("FAIL decode.0.logits")
+        expect(page.locator("header")).to_contain_text("it fails now")
+        chart = page.locator("svg.chart:visible")
+        expect(chart.locator("circle.known")).to_have_count(1)
+        expect(chart.locator("circle.ring").first).to_be_visible()
+
+    merged = parity("report", result.out, earlier.out, "--out", tmp_path)
+    with opened(browser, merged, "index.html") as page:
+        page.get_by_role("link", name="bug-llama-golden").first.click()
+        page.locator("nav button").first.click()
+        page.reload()
+        page.get_by_role("link", name="Index").click()
+        assert page.url == (tmp_path / "index.html").as_uri()
 
 
 def test_users_text_stays_text_and_steers_no_path(parity, browser, tmp_path):

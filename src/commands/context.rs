@@ -1,7 +1,9 @@
 //! How a judging command is used, apart from what its flags say, and how its report begins and ends.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use super::gate::review::GateRun;
 use crate::error::Result;
 use crate::files::text::shell_word;
 use crate::host;
@@ -17,6 +19,7 @@ pub struct Context {
     pub is_quiet: bool,
     /// For the selftest: finish the first failing case, and count the misses of the usual gate.
     pub is_scored: bool,
+    pub gate: Option<Arc<GateRun>>,
 }
 
 impl Context {
@@ -49,9 +52,16 @@ impl Context {
             Provenance::Threads(host::threads()),
         ];
         let folder = out.map_or_else(|| report::new_folder(subject), ToOwned::to_owned);
-        let header = Report { command: self.command(), ..header };
+        let standing = self.gate.as_ref().map(|gate| gate.standing.clone());
+        let header = Report { command: self.command(), standing, ..header };
         let reporter = Reporter::start(folder, header, provenance, self.is_quiet)?;
         let ended = work(&reporter);
-        reporter.finish(ended, |report| judge::outcome(report, &[]).verdict())
+        let error = ended.as_ref().err().cloned();
+        reporter.finish(ended, |report| {
+            report.verdict = judge::outcome(report, &[]).verdict();
+            if let Some(gate) = &self.gate {
+                gate.review(report, error.as_ref());
+            }
+        })
     }
 }

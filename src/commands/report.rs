@@ -5,11 +5,10 @@ use std::process::{Command, Stdio};
 
 use clap::Args;
 
-use crate::commands::gate::summary::Merged;
+use crate::commands::gate::{gather, review};
 use crate::error::{Error, Result, refuse};
-use crate::judge;
 use crate::plan::{Outcome, Report, Status};
-use crate::report::{self, escape, say, terminal};
+use crate::report::{self, index, say, terminal};
 
 #[derive(Args)]
 pub struct ReportArgs {
@@ -38,32 +37,20 @@ pub fn run(args: &ReportArgs) -> Result<Outcome> {
                 || Ok(terminal::summary(&report, folder)),
                 |name| stage(&report, name, args.case.as_deref()),
             )?);
-            (judge::outcome(&report, &[]), folder.join("report.html"))
+            (review::outcome_of_stored(&report), folder.join("report.html"))
         }
         _ if args.stage.is_some() => {
             refuse!("--stage needs one run's folder, the one that holds {}.", report::FILE)
         }
         folders => {
-            let merged = Merged::gather(folders)?;
-            for run in merged.runs() {
-                say(format!(
-                    "{:<10} {}: {}\n",
-                    run.outcome.word(),
-                    escape::terminal(&run.name),
-                    escape::terminal(&run.headline)
-                ));
-            }
+            let index = gather::index(folders)?;
+            say(index.lines());
             let lone = (folders.len() == 1).then(|| folders[0].clone());
             let out = args.out.clone().or(lone).unwrap_or_else(|| report::new_folder("merged"));
-            merged.write(&out)?;
-            let page = out.join("index.html");
-            say(format!(
-                "\n{}  {}\n  index  {}\n",
-                merged.outcome().verdict().word(),
-                merged.headline(),
-                escape::terminal(&page.display().to_string())
-            ));
-            (merged.outcome(), page)
+            std::fs::create_dir_all(&out).map_err(|cause| Error::writing(&out, cause))?;
+            index.write(&out)?;
+            say(index.conclusion(&out));
+            (index.outcome(), out.join(index::PAGE))
         }
     };
     if args.open {

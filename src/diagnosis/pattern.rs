@@ -1,150 +1,210 @@
 //! The shape of an error: where it sits, and whether it is a simple map of the reference.
+//!
+//! A pattern is stated only if what it leaves of the error would pass. It describes the tensors and
+//! guesses no cause, so it holds whichever cause is confirmed.
 
 use std::collections::HashMap;
 
 use crate::judge::Assessment;
-use crate::plan::Holds;
+use crate::plan::{Holds, Scale};
 use crate::tensor::Tensor;
 
-/// A map explains an error when it leaves less than this share of it.
-const EXPLAINED: f64 = 0.01;
-/// The error sits in some places when they hold this share of it.
-const CONCENTRATED: f64 = 0.999;
+/// A map must also leave less than this share of the error, or a faint fault would fit any.
+const LEFT_BY_A_MAP: f64 = 0.01;
+/// The places that are named leave less than this share of it.
+const LEFT_BY_PLACES: f64 = 0.001;
 /// Larger tensors are not searched for patterns, which keeps `compare`'s memory flat.
 const LARGEST: usize = 1 << 25;
+const NAMED_RANGES: usize = 12;
 
+/// What a map makes of the reference for one element: `gain * reference[source] + offset`.
+#[derive(Clone, Copy)]
+struct Mapped {
+    source: usize,
+    gain: f64,
+    offset: f64,
+}
+
+impl Mapped {
+    fn from_place(source: usize) -> Self {
+        Self { source, gain: 1.0, offset: 0.0 }
+    }
+}
+
+struct Comparison<'a> {
+    assessment: &'a Assessment,
+    scale: Scale,
+    actual: Vec<f64>,
+    reference: Vec<f64>,
+    /// The sum of [`Self::excess`] that a passing stage may have.
+    allowed: f64,
+}
+
+/// Follows "5 of 24 rows".
 fn ranges(indexes: &[usize]) -> String {
     let runs: Vec<&[usize]> = indexes.chunk_by(|a, b| a + 1 == *b).collect();
-    let text = |run: &&[usize]| {
-        if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) }
+    if runs.len() > NAMED_RANGES {
+        return format!(", between {} and {}", indexes[0], indexes[indexes.len() - 1]);
+    }
+    let text = |run: &&[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
     };
-    let more = if runs.len() > 6 { ", ..." } else { "" };
-    format!("{}{more}", runs.iter().take(6).map(text).collect::<Vec<_>>().join(", "))
+    format!(": {}", runs.iter().map(text).collect::<Vec<_>>().join(", "))
 }
 
-/// Names the few of `count` groups that hold the error, if only some do.
-fn concentration(kind: &str, count: usize, errors: impl Iterator<Item = (usize, f64)>) -> Option<String> {
-    let mut shares = vec![0.0; count];
-    errors.for_each(|(group, error)| shares[group.min(count - 1)] += error);
-    let total: f64 = shares.iter().sum();
-    let mut order: Vec<usize> = (0..count).collect();
-    order.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
-    let (mut held, mut holding) = (0.0, Vec::new());
-    for group in order {
-        if held >= CONCENTRATED * total {
-            break;
+impl<'a> Comparison<'a> {
+    fn new(assessment: &'a Assessment, truth: &Tensor) -> Option<Self> {
+        // With a floor and a breach that is not its own, the error against the truth is only noise.
+        let is_noise = assessment.rows.is_some() && !assessment.is_own;
+        if is_noise || !assessment.fits || truth.len() > LARGEST || truth.len() == 0 {
+            return None;
         }
-        held += shares[group];
-        holding.push(group);
+        let limit = assessment.report.statistics.first().map_or(0.0, |whole| whole.limit);
+        Some(Self {
+            assessment,
+            scale: assessment.scale(),
+            actual: assessment.actual.to_f64(),
+            reference: truth.to_f64(),
+            allowed: limit.powi(2) * truth.len() as f64,
+        })
     }
-    holding.sort_unstable();
-    (total > 0.0 && holding.len() * 4 <= count * 3)
-        .then(|| format!("The error is in {} of {count} {kind}: {}.", holding.len(), ranges(&holding)))
-}
 
-fn squared_errors(actual: &[f64], truth: &[f64]) -> Vec<f64> {
-    actual.iter().zip(truth).map(|(a, t)| if a == t { 0.0 } else { (a - t).powi(2) }).collect()
-}
-
-pub fn heads(assessment: &Assessment, truth: &Tensor, heads: usize) -> Option<String> {
-    if !assessment.fits {
-        return None;
+    fn gap(&self, at: usize, mapped: Mapped) -> f64 {
+        let value = mapped.gain * self.reference[mapped.source] + mapped.offset;
+        if self.actual[at] == value { 0.0 } else { (self.actual[at] - value).abs() }
     }
-    let (errors, width) = (squared_errors(&assessment.actual.to_f64(), &truth.to_f64()), truth.width());
-    concentration(
-        "heads",
-        heads,
-        errors.into_iter().enumerate().map(|(at, error)| (at % width * heads / width, error)),
-    )
-}
 
-/// `plans` are the request's passed integer stages, which say where its windows and pictures are.
-pub fn describe(assessment: &Assessment, truth: &Tensor, plans: &HashMap<Holds, Tensor>) -> Vec<String> {
-    if !assessment.fits || truth.len() > LARGEST || truth.len() == 0 {
-        return Vec::new();
+    /// What an element counts against a map: its squared error in floors, or else 1 if it would fail.
+    /// `slack` is allowed on top.
+    fn excess(&self, at: usize, mapped: Mapped, slack: f64) -> f64 {
+        let unit = self.assessment.unit_of_error(mapped.source, self.reference[mapped.source]);
+        let (gap, unit) = (self.gap(at, mapped), unit * mapped.gain.abs().max(1.0) + slack);
+        match self.scale {
+            _ if gap == 0.0 => 0.0,
+            Scale::Floor => (gap / unit).powi(2),
+            Scale::Tolerance | Scale::Exact => f64::from(gap > unit),
+        }
     }
-    let (actual, reference, width) = (assessment.actual.to_f64(), truth.to_f64(), truth.width());
-    let (rows, errors) = (truth.len() / width, squared_errors(&actual, &reference));
-    let broken: Vec<usize> = (0..rows)
-        .filter(|row| errors[row * width..][..width].iter().any(|error| !error.is_finite()))
-        .collect();
-    if let Some(first) = errors.iter().position(|error| !error.is_finite()) {
-        let what = if actual[first].is_nan() || reference[first].is_nan() { "NaN" } else { "overflow" };
-        return vec![format!(
-            "The first {what} is at {:?}. {} of {rows} rows hold one: {}.",
+
+    fn excesses(&self) -> Vec<f64> {
+        (0..self.actual.len()).map(|at| self.excess(at, Mapped::from_place(at), 0.0)).collect()
+    }
+
+    fn is_explained_by(&self, map: impl Fn(usize) -> Mapped) -> bool {
+        // The port rounds what the map gives, and a fitted number is not exact either.
+        let dtype = self.assessment.actual.dtype();
+        let rounding = if dtype.is_float() { dtype.unit_roundoff().max(1e-12) } else { 1e-12 };
+        let (mut error, mut left, mut excess) = (0.0, 0.0, 0.0);
+        for at in 0..self.actual.len() {
+            error += self.gap(at, Mapped::from_place(at)).powi(2);
+            left += self.gap(at, map(at)).powi(2);
+            excess += self.excess(at, map(at), rounding * self.actual[at].abs());
+        }
+        error > 0.0 && left <= LEFT_BY_A_MAP * error && excess <= self.allowed
+    }
+
+    /// Names the few of `count` groups that hold the error, if the others would pass without them.
+    fn concentration(
+        &self,
+        kind: &str,
+        count: usize,
+        excesses: impl Iterator<Item = (usize, f64)>,
+    ) -> Option<String> {
+        let mut shares = vec![0.0; count];
+        excesses.for_each(|(group, excess)| shares[group.min(count - 1)] += excess);
+        let mut holding: Vec<usize> = (0..count).collect();
+        holding.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
+        let negligible = self.allowed.min(LEFT_BY_PLACES * shares.iter().sum::<f64>());
+        let mut left = 0.0;
+        while let Some(group) = holding.pop_if(|group| left + shares[*group] <= negligible) {
+            left += shares[group];
+        }
+        holding.sort_unstable();
+        (!holding.is_empty() && holding.len() * 4 <= count * 3)
+            .then(|| format!("The error is in {} of {count} {kind}{}.", holding.len(), ranges(&holding)))
+    }
+
+    fn first_not_finite(&self, truth: &Tensor) -> Option<String> {
+        let is_broken = |at: usize| !self.gap(at, Mapped::from_place(at)).is_finite();
+        let first = (0..truth.len()).find(|&at| is_broken(at))?;
+        let (width, rows) = (truth.width(), truth.len() / truth.width());
+        let broken: Vec<usize> =
+            (0..rows).filter(|row| (row * width..(row + 1) * width).any(is_broken)).collect();
+        let is_nan = self.actual[first].is_nan() || self.reference[first].is_nan();
+        Some(format!(
+            "The first {} is at {:?}. {} of {rows} rows hold one{}.",
+            if is_nan { "NaN" } else { "overflow" },
             truth.coordinates(first),
             broken.len(),
             ranges(&broken)
-        )];
+        ))
     }
 
-    let mut findings = Vec::from_iter(simple_map(&actual, &reference, truth.shape(), errors.iter().sum()));
-    let by_row = || errors.chunks(width).map(|row| row.iter().sum::<f64>()).enumerate();
-    findings.extend(concentration("rows", rows, by_row()));
-    for (plan, kind) in [(Holds::WindowBounds, "windows"), (Holds::FrameBounds, "pictures or frames")] {
-        if let Some(bounds) = plans
-            .get(&plan)
-            .map(Tensor::to_indexes)
-            .filter(|bounds| bounds.len() > 2 && bounds.last() == Some(&rows))
-        {
-            findings.extend(concentration(
-                kind,
-                bounds.len() - 1,
-                by_row().map(|(row, error)| (bounds.partition_point(|&bound| bound <= row) - 1, error)),
-            ));
+    /// The first simple map that turns the reference into the output. It follows "the reference".
+    fn simple_map(&self, shape: &[usize], excesses: &[f64]) -> Option<String> {
+        let (actual, reference) = (&self.actual, &self.reference);
+        let (count, width) = (actual.len(), shape.last().copied().unwrap_or(1));
+        let rows = count / width;
+        if count < 4 {
+            return None;
         }
+        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let gain = dot(actual, reference) / dot(reference, reference);
+        if self.is_explained_by(|at| Mapped { gain, ..Mapped::from_place(at) }) {
+            return Some(format!("times {gain:.6}"));
+        }
+
+        let mut offsets = vec![0.0; width];
+        (0..count).for_each(|at| offsets[at % width] += (actual[at] - reference[at]) / rows as f64);
+        let offset = offsets.iter().sum::<f64>() / width as f64;
+        if self.is_explained_by(|at| Mapped { offset, ..Mapped::from_place(at) }) {
+            return Some(format!("plus {offset:.4e}"));
+        }
+        if rows > 3
+            && self.is_explained_by(|at| Mapped { offset: offsets[at % width], ..Mapped::from_place(at) })
+        {
+            return Some("plus one offset for each channel".into());
+        }
+
+        let height = shape.len().checked_sub(2).map_or(1, |axis| shape[axis]);
+        let area = height * width;
+        let transposed = |at: usize| at / area * area + at % height * width + at % area / height;
+        if self.is_explained_by(|at| Mapped::from_place(transposed(at))) {
+            return Some("with its last two axes transposed".into());
+        }
+
+        let by_row = self.matching_order(rows, excesses, |row, at| row * width + at);
+        if self.is_explained_by(|at| Mapped::from_place(by_row[at / width] * width + at % width)) {
+            return Some(format!("with its rows permuted: {}", moved(&by_row)));
+        }
+        let by_channel = self.matching_order(width, excesses, |channel, at| at * width + channel);
+        self.is_explained_by(|at| Mapped::from_place(at - at % width + by_channel[at % width]))
+            .then(|| format!("with its channels permuted: {}", moved(&by_channel)))
     }
-    let kind = if truth.shape().len() > 1 { "channels" } else { "places" };
-    findings.extend(concentration(
-        kind,
-        width,
-        errors.iter().enumerate().map(|(at, &error)| (at % width, error)),
-    ));
-    findings
-}
 
-/// The first simple map that turns the reference into the output.
-fn simple_map(actual: &[f64], reference: &[f64], shape: &[usize], error: f64) -> Option<String> {
-    let (count, width) = (actual.len(), shape.last().copied().unwrap_or(1));
-    let rows = count / width;
-    let explains = |map: &dyn Fn(usize) -> f64| {
-        (0..count).map(|at| (actual[at] - map(at)).powi(2)).sum::<f64>() <= EXPLAINED * error
-    };
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-
-    let scale = dot(actual, reference) / dot(reference, reference);
-    let offset = (0..count).map(|at| actual[at] - reference[at]).sum::<f64>() / count as f64;
-    let mut offsets = vec![0.0; width];
-    (0..count).for_each(|at| offsets[at % width] += (actual[at] - reference[at]) / rows as f64);
-    let height = shape.len().checked_sub(2).map_or(1, |axis| shape[axis]);
-    let transposed = |at: usize| {
-        at / (height * width) * height * width + at % height * width + at % (height * width) / height
-    };
-
-    if count < 4 {
-        None
-    } else if explains(&|at| scale * reference[at]) {
-        Some(format!("The output is the reference times {scale:.6}."))
-    } else if explains(&|at| reference[at] + offset) {
-        Some(format!("The output is the reference plus {offset:.4e}."))
-    } else if rows > 3 && explains(&|at| reference[at] + offsets[at % width]) {
-        Some(
-            "The output is the reference plus one offset for each channel, as a missing or extra bias gives."
-                .into(),
-        )
-    } else if explains(&|at| reference[transposed(at)]) {
-        Some("The output is the reference with its last two axes transposed.".into())
-    } else if let Some(order) =
-        matching_order(rows, width, |row, at| (actual[row * width + at], reference[row * width + at]))
-            .filter(|order| explains(&|at| reference[order[at / width] * width + at % width]))
-    {
-        Some(format!("The output is the reference with its rows permuted: {}.", moved(&order)))
-    } else {
-        let order = matching_order(width, rows, |column, at| {
-            (actual[at * width + column], reference[at * width + column])
-        })?;
-        explains(&|at| reference[at - at % width + order[at % width]])
-            .then(|| format!("The output is the reference with its channels permuted: {}.", moved(&order)))
+    /// For each line of the output, the reference's line that it may be. Only lines that are wrong
+    /// where they stand can have moved; those are paired by sorting a projection of each.
+    fn matching_order(
+        &self,
+        lines: usize,
+        excesses: &[f64],
+        place: impl Fn(usize, usize) -> usize,
+    ) -> Vec<usize> {
+        let length = excesses.len() / lines;
+        let excess_of = |line: usize| (0..length).map(|at| excesses[place(line, at)]).sum::<f64>();
+        let wrong: Vec<usize> =
+            (0..lines).filter(|&line| excess_of(line) > self.allowed / lines as f64).collect();
+        let weights: Vec<f64> = (1..=length).map(|at| (at as f64).sin()).collect();
+        let sorted = |values: &[f64]| {
+            let key = |line: usize| (0..length).map(|at| values[place(line, at)] * weights[at]).sum::<f64>();
+            let mut keyed: Vec<(f64, usize)> = wrong.iter().map(|&line| (key(line), line)).collect();
+            keyed.sort_by(|a, b| a.0.total_cmp(&b.0));
+            keyed.into_iter().map(|(_, line)| line)
+        };
+        let mut order: Vec<usize> = (0..lines).collect();
+        sorted(&self.actual).zip(sorted(&self.reference)).for_each(|(own, other)| order[own] = other);
+        order
     }
 }
 
@@ -154,21 +214,34 @@ fn moved(order: &[usize]) -> String {
     format!("{count} of {} have moved, and {first} holds the reference's {}", order.len(), order[first])
 }
 
-/// Pairs up the lines of two matrices by sorting a projection of each.
-fn matching_order(
-    lines: usize,
-    length: usize,
-    pair: impl Fn(usize, usize) -> (f64, f64),
-) -> Option<Vec<usize>> {
-    let sorted = |side: fn((f64, f64)) -> f64| {
-        let keys: Vec<f64> = (0..lines)
-            .map(|line| (0..length).map(|at| side(pair(line, at)) * (at as f64 + 1.0).sin()).sum())
-            .collect();
-        let mut order: Vec<usize> = (0..lines).collect();
-        order.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
-        order
-    };
-    let mut order = vec![0; lines];
-    sorted(|pair| pair.0).into_iter().zip(sorted(|pair| pair.1)).for_each(|(own, other)| order[own] = other);
-    (lines > 1).then_some(order)
+pub fn heads(assessment: &Assessment, truth: &Tensor, heads: usize) -> Option<String> {
+    let (comparison, width) = (Comparison::new(assessment, truth)?, truth.width());
+    let by_head = comparison.excesses().into_iter().enumerate();
+    comparison.concentration("heads", heads, by_head.map(|(at, excess)| (at % width * heads / width, excess)))
+}
+
+/// `plans` are the request's passed integer stages, which say where its windows and pictures are.
+pub fn describe(assessment: &Assessment, truth: &Tensor, plans: &HashMap<Holds, Tensor>) -> Vec<String> {
+    let Some(comparison) = Comparison::new(assessment, truth) else { return Vec::new() };
+    if let Some(finding) = comparison.first_not_finite(truth) {
+        return vec![finding];
+    }
+    let (excesses, width, rows) = (comparison.excesses(), truth.width(), truth.len() / truth.width());
+    let map = comparison.simple_map(truth.shape(), &excesses);
+    let mut findings = Vec::from_iter(map.map(|map| format!("The output is the reference {map}.")));
+
+    let by_row = || excesses.chunks(width).map(|row| row.iter().sum::<f64>()).enumerate();
+    findings.extend(comparison.concentration("rows", rows, by_row()));
+    for (plan, kind) in [(Holds::WindowBounds, "windows"), (Holds::FrameBounds, "pictures or frames")] {
+        let bounds = plans.get(&plan).map(Tensor::to_indexes).unwrap_or_default();
+        if bounds.len() > 2 && bounds.last() == Some(&rows) {
+            let group_of = |row: usize| bounds.partition_point(|&bound| bound <= row) - 1;
+            let by_group = by_row().map(|(row, excess)| (group_of(row), excess));
+            findings.extend(comparison.concentration(kind, bounds.len() - 1, by_group));
+        }
+    }
+    let kind = if truth.shape().len() > 1 { "channels" } else { "places" };
+    let by_channel = excesses.iter().enumerate().map(|(at, &excess)| (at % width, excess));
+    findings.extend(comparison.concentration(kind, width, by_channel));
+    findings
 }

@@ -1,16 +1,107 @@
 //! The one line that says how a run ended.
 
-use super::terminal::some;
-use crate::plan::{Breach, BreachKind, Cause, Report, Status, Verdict};
+use std::collections::HashMap;
+
+use crate::plan::{Breach, BreachKind, Cause, Num, Outcome, Report, StageReport, Status, Verdict};
+
+/// Beyond this many names, a verdict line gives their number.
+const NAMED_IN_A_LINE: usize = 12;
 
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-impl Report {
-    /// The outcome, and how much of the model it speaks for.
+fn named_or_counted(names: &[String], noun: &str) -> String {
+    if names.len() <= NAMED_IN_A_LINE { names.join(", ") } else { counted(names.len(), noun) }
+}
+
+/// The measure of a stage that is nearest to its limit, or furthest over it.
+pub struct Deciding<'s> {
+    pub statistic: &'s str,
+    /// Of its limit: a stage fails above 1.
+    pub share: Num,
+}
+
+impl StageReport {
+    /// `None` where no number decides: the stage is exact, was not judged, or failed by its shape.
+    pub fn deciding(&self) -> Option<Deciding<'_>> {
+        let by_floor = self.tightest().map(|worst| Deciding {
+            statistic: &worst.name,
+            share: Num((worst.ratio.0 / worst.limit).abs()),
+        });
+        let by_tolerance = self.detail.as_ref().and_then(|detail| {
+            let statistic = if detail.is_sampled { "worst sampled element" } else { "worst element" };
+            Some(Deciding { statistic, share: detail.share_of_tolerance? })
+        });
+        by_tolerance.or(by_floor).filter(|deciding| match self.status {
+            Status::Pass => true,
+            Status::Fail => deciding.share.0 > 1.0,
+            Status::NotRun => false,
+        })
+    }
+}
+
+/// A breach, with the stage that it is of.
+pub struct Breached<'r> {
+    pub breach: &'r Breach,
+    pub stage: &'r StageReport,
+}
+
+impl Breached<'_> {
     pub fn headline(&self) -> String {
-        format!("{} [{}]", self.outcome(), self.reach())
+        let breach = self.breach;
+        let share = self.stage.deciding().filter(|deciding| deciding.share.0.is_finite()).map(|deciding| {
+            format!(" The {} is at {} its limit.", deciding.statistic, deciding.share.multiple())
+        });
+        let cause = match (&breach.cause, breach.kind) {
+            (Some(Cause { detail, confirmed: true, .. }), _) => format!(" Cause (confirmed): {detail}."),
+            (Some(Cause { detail, .. }), _) => {
+                format!(" No cause was confirmed, since several fit. The nearest: {detail}.")
+            }
+            (None, Some(BreachKind::Precision)) => {
+                " It is a breach of precision: in f32 the same stage passes.".into()
+            }
+            (None, _) if breach.hypotheses_tried > 0 => {
+                format!(" No cause was confirmed ({} hypotheses tried).", breach.hypotheses_tried)
+            }
+            (None, _) => String::new(),
+        };
+        let known = self.stage.known.as_ref().map(|reason| format!(" Known: {reason}")).unwrap_or_default();
+        format!("{} {}{}{cause}{known}", breach.stage, breach.message, share.unwrap_or_default())
+    }
+}
+
+impl Report {
+    /// How the run stands: in its gate if it has one, and otherwise by its own verdict.
+    pub fn state(&self) -> Outcome {
+        match (&self.standing, self.verdict) {
+            (Some(standing), _) => standing.outcome,
+            (None, Verdict::Pass) => Outcome::Pass,
+            (None, Verdict::Fail) => Outcome::Fail,
+            (None, Verdict::Incomplete) => Outcome::Incomplete,
+        }
+    }
+
+    /// Every breach in the order found, but with the known ones last.
+    pub fn breached(&self) -> Vec<Breached<'_>> {
+        let mut failed = HashMap::new();
+        for case in &self.cases {
+            let stages = case.stages.iter().filter(|stage| stage.status == Status::Fail);
+            failed.extend(stages.map(|stage| ((&case.name, &stage.name), stage)));
+        }
+        let mut breached: Vec<_> = self
+            .breaches()
+            .filter_map(|breach| {
+                Some(Breached { breach, stage: failed.get(&(&breach.case, &breach.stage))? })
+            })
+            .collect();
+        breached.sort_by_key(|breached| breached.stage.known.is_some());
+        breached
+    }
+
+    /// The finding, and how much of the model it speaks for.
+    pub fn headline(&self) -> String {
+        format!("{} [{}]", self.finding(), self.reach())
     }
 
     /// As in "14 stages; 34 modules not covered".
@@ -21,16 +112,28 @@ impl Report {
             parts.push(format!("{} not covered", counted(uncovered.len(), "module")));
         }
         if !trusted.is_empty() {
-            parts.push(format!("taken on trust: {}", some(trusted, 6)));
+            parts.push(format!("taken on trust: {}", named_or_counted(trusted, "input")));
         }
         parts.join("; ")
     }
 
-    /// The outcome in a sentence or two.
-    fn outcome(&self) -> String {
+    /// How the run ended, in a sentence or two.
+    pub fn finding(&self) -> String {
+        if let Some(headline) = self.standing.as_ref().and_then(|standing| standing.headline.as_ref()) {
+            return headline.clone();
+        }
+        match (self.breached().first(), &self.error) {
+            (Some(breached), _) if self.interrupted => {
+                format!("The run was interrupted after a breach: {}", breached.headline())
+            }
+            (Some(breached), Some(error)) => format!("{} Then the run ended: {error}", breached.headline()),
+            (Some(breached), None) => breached.headline(),
+            (None, _) => self.finding_without_a_breach(),
+        }
+    }
+
+    fn finding_without_a_breach(&self) -> String {
         let (passed, skipped) = (self.count(Status::Pass), self.count(Status::NotRun));
-        let cases =
-            if self.cases.len() == 1 { "1 case".to_owned() } else { format!("{} cases", self.cases.len()) };
         let coarse = if self.coverage.coarse {
             " The trace is coarse: a 16-bit stage that spans several blocks can hide a fault."
         } else {
@@ -40,39 +143,19 @@ impl Report {
             .stages()
             .find(|stage| stage.status == Status::NotRun)
             .and_then(|stage| Some((&stage.name, stage.reason.as_ref()?)));
-        match (&self.first_breach, self.verdict, &self.error, first_reason) {
-            (Some(breach), ..) => breach.headline(),
-            (None, Verdict::Pass, ..) => format!("All {passed} stages of {cases} passed.{coarse}"),
-            (None, _, Some(error), _) => {
-                format!("{passed} stages passed and {skipped} were not run: {error}")
+        match (self.verdict, &self.error, first_reason) {
+            (Verdict::Pass, ..) => {
+                format!("All {passed} stages of {} passed.{coarse}", counted(self.cases.len(), "case"))
             }
-            (None, _, None, Some((stage, reason))) => format!(
+            (_, Some(error), _) => format!("{passed} stages passed and {skipped} were not run: {error}"),
+            (_, None, Some((stage, reason))) => format!(
                 "{passed} stages passed and {skipped} were not judged. The first is {stage}: {reason}."
             ),
-            (None, _, None, None) if self.require_coverage && !self.coverage.uncovered.is_empty() => format!(
+            (_, None, None) if self.require_coverage && !self.coverage.uncovered.is_empty() => format!(
                 "{passed} stages passed, but --require-coverage is given and nothing checks {}.",
-                some(&self.coverage.uncovered, 3)
+                named_or_counted(&self.coverage.uncovered, "module")
             ),
-            (None, _, None, None) => format!("{passed} stages passed and {skipped} were not run."),
+            (_, None, None) => format!("{passed} stages passed and {skipped} were not run."),
         }
-    }
-}
-
-impl Breach {
-    pub fn headline(&self) -> String {
-        let cause = match (&self.cause, self.kind) {
-            (Some(Cause { detail, confirmed: true, .. }), _) => format!(" Cause (confirmed): {detail}."),
-            (Some(Cause { detail, .. }), _) => {
-                format!(" No cause was confirmed, since several fit. The nearest: {detail}.")
-            }
-            (None, Some(BreachKind::Precision)) => {
-                " It is a breach of precision: in f32 the same stage passes.".into()
-            }
-            (None, _) if self.hypotheses_tried > 0 => {
-                format!(" No cause was confirmed ({} hypotheses tried).", self.hypotheses_tried)
-            }
-            (None, _) => String::new(),
-        };
-        format!("{} {}{cause}", self.stage, self.message)
     }
 }

@@ -2,16 +2,21 @@
 
 mod draft;
 pub mod escape;
+mod facts;
 mod headline;
 pub mod html;
+pub mod index;
 pub mod junit;
 pub mod markdown;
 mod progress;
 mod reporter;
 mod stored;
 pub mod terminal;
+mod trim;
 
 pub use draft::Draft;
 pub use progress::{Progress, say, say_line, tell};
-pub use reporter::{Reporter, abandon_open_reports, claim_folder, new_folder};
+pub use reporter::{
+    Reporter, Unfinished, abandon_open_reports, claim_folder, close_on_signal, lock, new_folder,
+};
 pub use stored::FILE;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
 
 use super::stored::SCHEMA;
 use super::{Draft, FILE, Progress, escape, html, junit, markdown, say, tell, terminal};
@@ -16,13 +17,25 @@ const PAGES: [&str; 3] = ["report.html", "junit.xml", "summary.md"];
 struct Open {
     draft: Draft,
     folder: PathBuf,
+    /// When the last stage was judged, or the run began.
+    lap: Instant,
     is_closed: bool,
 }
 
-/// The reports that a signal must close.
-static OPEN: Mutex<Vec<Weak<Mutex<Open>>>> = Mutex::new(Vec::new());
+/// Files that must say so if a signal ends the process before they are complete.
+pub trait Unfinished: Send {
+    fn abandon(&mut self);
+}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+static OPEN: Mutex<Vec<Weak<Mutex<dyn Unfinished>>>> = Mutex::new(Vec::new());
+
+pub fn close_on_signal(files: &Arc<Mutex<impl Unfinished + 'static>>) {
+    let mut open = lock(&OPEN);
+    open.retain(|earlier| earlier.strong_count() > 0);
+    open.push(Arc::<Mutex<_>>::downgrade(files) as _);
+}
+
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -54,15 +67,20 @@ pub fn claim_folder(folder: &Path, occupy: impl FnOnce() -> Result<()>) -> Resul
 
 impl Open {
     /// `report.json` goes last: it says `pass` only once all the rest is on disk.
-    fn write(&self) -> Result<()> {
+    fn write(&mut self) -> Result<()> {
+        self.draft.report.store_seconds();
         let report = &self.draft.report;
-        let pages =
-            [html::page(report), junit::document(&junit::suites("", report)), markdown::summary(report)];
+        let pages = [html::page(report), junit::of_run(report), markdown::summary(report)];
         let written =
             PAGES.iter().zip(pages).try_for_each(|(file, page)| files::write(&self.folder.join(file), page));
-        written
-            .and_then(|()| files::write_json(&self.folder.join(FILE), report))
-            .inspect_err(|_| self.remove(&PAGES))
+        let write_json = || files::write_json(&self.folder.join(FILE), report);
+        written.and_then(|()| write_json()).inspect_err(|_| {
+            self.remove(&PAGES);
+            // A report that claims nothing needs no pages.
+            if report.verdict == Verdict::Incomplete {
+                let _ = write_json();
+            }
+        })
     }
 
     fn remove(&self, files: &[&str]) {
@@ -70,18 +88,23 @@ impl Open {
     }
 }
 
-/// For the main thread, on a signal: it waits for no native call, only for a report being written.
-pub fn abandon_open_reports() {
-    for open in lock(&OPEN).iter().filter_map(Weak::upgrade) {
-        let mut open = lock(&open);
-        if !std::mem::replace(&mut open.is_closed, true) {
-            open.draft.close(Some("the run was interrupted.".into()));
-            open.draft.report.interrupted = true;
-            if open.write().is_ok() {
-                tell(format!("\ninterrupted: an incomplete report is in {}", open.folder.display()));
+impl Unfinished for Open {
+    fn abandon(&mut self) {
+        if !std::mem::replace(&mut self.is_closed, true) {
+            self.draft.close(Some("the run was interrupted.".into()));
+            self.draft.report.interrupted = true;
+            self.draft.report.mark_known();
+            if self.write().is_ok() {
+                tell(format!("\ninterrupted: an incomplete report is in {}", self.folder.display()));
             }
         }
     }
+}
+
+/// For the main thread, on a signal: it waits for no native call, only for a report being written.
+/// A run is closed before the gate that holds it.
+pub fn abandon_open_reports() {
+    lock(&OPEN).iter().rev().filter_map(Weak::upgrade).for_each(|open| lock(&open).abandon());
 }
 
 impl Reporter {
@@ -99,17 +122,19 @@ impl Reporter {
         let title = format!("{}\n", escape::terminal(&report.title));
         let mut draft = Draft::new(report);
         provenance.into_iter().for_each(|fact| draft.apply(Event::Provenance(fact)));
-        let open = Arc::new(Mutex::new(Open { draft, folder: folder.clone(), is_closed: false }));
+        let open = Open { draft, folder: folder.clone(), lap: Instant::now(), is_closed: false };
+        let open = Arc::new(Mutex::new(open));
         claim_folder(&folder, || lock(&open).write())?;
-        lock(&OPEN).push(Arc::downgrade(&open));
+        close_on_signal(&open);
         if !is_quiet {
             say(title);
         }
         Ok(Self { open, folder, progress: Progress::start(), is_quiet })
     }
 
-    /// Writes the final report. A run that was refused before it judged anything leaves no folder.
-    pub fn finish(self, outcome: Result<()>, verdict: impl FnOnce(&Report) -> Verdict) -> Result<Report> {
+    /// Lets `conclude` give the verdict, and writes the final report. A run that was refused before
+    /// it judged anything leaves no folder.
+    pub fn finish(self, outcome: Result<()>, conclude: impl FnOnce(&mut Report)) -> Result<Report> {
         drop(self.progress);
         let mut open = lock(&self.open);
         if std::mem::replace(&mut open.is_closed, true) {
@@ -123,7 +148,7 @@ impl Reporter {
             return outcome.map(|()| Report::default());
         }
         open.draft.close(outcome.as_ref().err().map(Error::to_string));
-        open.draft.report.verdict = verdict(&open.draft.report);
+        conclude(&mut open.draft.report);
         let written = open.write();
         let report = std::mem::take(&mut open.draft.report);
         drop(open);
@@ -136,7 +161,7 @@ impl Reporter {
 }
 
 impl Events for Reporter {
-    fn send(&self, event: Event) {
+    fn send(&self, mut event: Event) {
         let ended = match &event {
             Event::Activity(activity) => return self.progress.show(activity),
             Event::CaseEnded { case, .. } if !self.is_quiet => Some(*case),
@@ -149,6 +174,9 @@ impl Events for Reporter {
         let mut open = lock(&self.open);
         if open.is_closed {
             return;
+        }
+        if let Event::Stage { report, .. } = &mut event {
+            report.seconds = std::mem::replace(&mut open.lap, Instant::now()).elapsed().as_secs_f64();
         }
         open.draft.apply(event);
         let table = ended.map(|case| terminal::case(&open.draft.report.cases[case]));

@@ -4,8 +4,9 @@ use std::fmt::Write;
 use std::path::Path;
 
 use super::escape::terminal as plain;
+use super::facts;
 use crate::files::text::file_name_for;
-use crate::plan::{Breach, BreachKind, CaseReport, ElementPair, Holds, Num, Report, StageReport, Status};
+use crate::plan::{CaseReport, ElementPair, Holds, Num, Report, StageReport, Status};
 
 pub fn scientific(number: Option<Num>) -> String {
     match number {
@@ -16,7 +17,7 @@ pub fn scientific(number: Option<Num>) -> String {
 }
 
 /// As many digits as an f32 has, and an integer as it is.
-fn value(Num(number): Num) -> String {
+pub(super) fn value(Num(number): Num) -> String {
     if number.fract() == 0.0 && number.abs() < 1e15 {
         format!("{number}")
     } else {
@@ -39,9 +40,7 @@ fn fold_name(stage: &StageReport) -> String {
 
 fn line(name: &str, stages: &[&StageReport]) -> String {
     let share = |stage: &StageReport| {
-        stage
-            .tightest()
-            .map_or(stage.own_error.map_or(0.0, |error| error.0), |worst| worst.ratio.0 / worst.limit)
+        stage.deciding().map_or(stage.own_error.map_or(0.0, |error| error.0), |deciding| deciding.share.0)
     };
     let Some(worst) = stages.iter().max_by(|a, b| share(a).total_cmp(&share(b))) else {
         return String::new();
@@ -51,19 +50,18 @@ fn line(name: &str, stages: &[&StageReport]) -> String {
         (1, None) => worst.name.clone(),
         (count, _) => format!("{name} ({count})"),
     };
-    let status = if worst.status == Status::Pass { "pass" } else { "FAIL" };
-    let numbers = [worst.own_error, worst.noise_floor, worst.total_error].map(scientific);
-    let ratio = worst
-        .tightest()
-        .filter(|worst| worst.ratio.0 != 0.0)
-        .map(|worst| format!("{} of {:.1}, {}", worst.ratio.multiple(), worst.limit, worst.name))
-        .unwrap_or_default();
+    let status = match (worst.status, &worst.known) {
+        (Status::Pass, _) => "pass",
+        (_, Some(_)) => "KNOWN",
+        (_, None) => "FAIL",
+    };
+    let [own, floor, total] = [worst.own_error, worst.noise_floor, worst.total_error].map(scientific);
+    let deciding = worst.deciding().filter(|deciding| deciding.share.0 != 0.0);
+    let deciding = deciding.map(|deciding| format!("{}, {}", deciding.share.multiple(), deciding.statistic));
     let text = format!(
-        "  {status}  {:<32} {:>9} {:>9} {:>9}  {ratio}",
+        "  {status:<5} {:<32} {own:>9} {floor:>9} {total:>9}  {}",
         plain(&name),
-        numbers[0],
-        numbers[1],
-        numbers[2]
+        deciding.unwrap_or_default()
     );
     format!("{}\n", text.trim_end())
 }
@@ -79,7 +77,7 @@ pub fn case(case: &CaseReport) -> String {
         }
     }
     let mut text = format!(
-        "\n{:<40} {:>9} {:>9} {:>9}  nearest limit\n",
+        "\n{:<40} {:>9} {:>9} {:>9}  share of its limit\n",
         format!("case {}", plain(&case.name)),
         "own",
         "floor",
@@ -103,90 +101,18 @@ pub fn case(case: &CaseReport) -> String {
     text
 }
 
-pub(super) fn some(names: &[String], limit: usize) -> String {
-    let more = if names.len() > limit { format!(" and {} more", names.len() - limit) } else { String::new() };
-    format!("{}{more}", names[..names.len().min(limit)].join(", "))
-}
-
-/// What is known of a breach, as labelled lines.
-pub fn facts(breach: &Breach) -> Vec<(&'static str, String)> {
-    let mut facts = vec![("case", breach.case.clone())];
-    if let (Some(index), Some(actual), Some(reference)) = (breach.flat_index, breach.actual, breach.reference)
-    {
-        facts.push((
-            "first bad",
-            format!(
-                "flat index {index} at {:?}: actual {}, reference {}",
-                breach.coordinates,
-                value(actual),
-                value(reference)
-            ),
-        ));
-    }
-    facts.extend(breach.max_absolute.map(|largest| ("largest error", value(largest))));
-    facts.extend(
-        breach.mismatches.zip(breach.elements).map(|(bad, all)| ("mismatches", format!("{bad} of {all}"))),
-    );
-    facts.extend(breach.kind.map(|kind| {
-        (
-            "kind",
-            if kind == BreachKind::Function { "a wrong function" } else { "too little precision" }.into(),
-        )
-    }));
-    facts.extend(breach.part.clone().map(|part| ("first wrong part", part)));
-    if let (false, [first, .., last]) = (breach.dump_next.is_empty(), &breach.span[..]) {
-        facts.push(("span", format!("{} modules, from {first} to {last}", breach.span.len())));
-    }
-    facts.extend(breach.pattern.iter().map(|finding| ("pattern", finding.clone())));
-    if !breach.cause.as_ref().is_some_and(|cause| cause.confirmed) {
-        let verdict = |holds| if holds { "fits" } else { "does not fit" };
-        facts.extend(breach.evidence.iter().map(|tried| {
-            ("tried", format!("{} ({}, {})", tried.detail, verdict(tried.holds), tried.ratio.multiple()))
-        }));
-    }
-    facts.extend((!breach.dump_next.is_empty()).then(|| ("dump next", some(&breach.dump_next, 8))));
-    facts
-}
-
 pub fn labelled(facts: &[(&str, String)]) -> String {
     facts.iter().map(|(label, fact)| format!("  {label:<17} {}\n", plain(fact))).collect()
 }
 
-/// Notes and coverage: what a verdict does not say by itself.
-pub fn remarks(report: &Report) -> Vec<String> {
-    let coverage = &report.coverage;
-    let uncovered =
-        (!coverage.uncovered.is_empty()).then(|| format!("not covered: {}", some(&coverage.uncovered, 6)));
-    let unexercised = (!coverage.unexercised.is_empty())
-        .then(|| format!("the input is too small to exercise: {}", coverage.unexercised.join("; ")));
-    let loss = report.stages().filter_map(|stage| Some((&stage.name, stage.quantisation_loss?))).last();
-    let loss = loss.map(|(stage, loss)| {
-        format!("quantising the weights moves {stage} by {}; this does not gate", scientific(Some(loss)))
-    });
-    let misses = report
-        .stages()
-        .filter_map(|stage| {
-            Some((stage.gate.as_ref()?.reference_misses.filter(|&misses| misses > 0)?, &stage.name))
-        })
-        .max();
-    let misses = misses.map(|(misses, stage)| {
-        format!("under --atol and --rtol, the reference misses its own truth in {misses} elements of {stage}")
-    });
-    report.notes.iter().cloned().chain(uncovered).chain(unexercised).chain(loss).chain(misses).collect()
-}
-
 pub fn conclusion(report: &Report, folder: &Path) -> String {
     let mut text = "\n".to_owned();
-    remarks(report).iter().for_each(|remark| text += &format!("note: {}\n", plain(remark)));
-    let _ = writeln!(text, "{}  {}", report.verdict.word(), plain(&report.headline()));
-    let mut lines = report.first_breach.as_ref().map(facts).unwrap_or_default();
-    lines.extend(
-        report
-            .later_breaches
-            .iter()
-            .map(|breach| ("also wrong", format!("{}: {}", breach.case, breach.headline()))),
-    );
-    if let Some(breach) = &report.first_breach {
+    facts::all_remarks(report).iter().for_each(|remark| text += &format!("note: {}\n", plain(remark)));
+    let _ = writeln!(text, "{}  {}", report.state().word(), plain(&report.headline()));
+    let mut lines = facts::of_breaches(report, facts::WHOLE);
+    let changes = report.standing.iter().flat_map(|standing| &standing.changes);
+    lines.extend(changes.map(|change| ("baseline", change.clone())));
+    if let Some(breach) = report.breached().first().map(|leading| leading.breach) {
         let tensors = folder.join("tensors").join(file_name_for(&breach.case));
         lines.extend(tensors.exists().then(|| ("tensors", tensors.display().to_string())));
         lines.extend(
@@ -215,6 +141,10 @@ pub fn stage(report: &Report, case: &CaseReport, stage: &StageReport) -> String 
     };
     let mut lines = vec![("status", status.to_owned())];
     lines.extend(stage.reason.clone().map(|reason| ("reason", reason)));
+    lines.extend(stage.known.clone().map(|reason| ("known", reason)));
+    lines.extend(stage.deciding().map(|deciding| {
+        ("share of limit", format!("{}, {}", deciding.share.multiple(), deciding.statistic))
+    }));
     lines.extend(
         [
             ("own error", stage.own_error),
@@ -236,9 +166,11 @@ pub fn stage(report: &Report, case: &CaseReport, stage: &StageReport) -> String 
                 value(pair.reference)
             )
         };
-        lines.extend(detail.worst.iter().map(|worst| ("worst element", pair(worst))));
+        lines.extend(detail.worst.iter().take(facts::SHORT).map(|worst| ("worst element", pair(worst))));
     }
     let breach = report.breaches().find(|breach| breach.case == case.name && breach.stage == stage.name);
-    lines.extend(breach.into_iter().flat_map(|breach| facts(breach).into_iter().skip(1)));
+    lines.extend(
+        breach.into_iter().flat_map(|breach| facts::of_breach(breach, facts::WHOLE).into_iter().skip(1)),
+    );
     format!("{} in case {}\n{}", plain(&stage.name), plain(&case.name), labelled(&lines))
 }

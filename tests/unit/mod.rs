@@ -11,6 +11,7 @@ mod metrics;
 mod parsers;
 mod stablehlo;
 mod terminal;
+mod verdict;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -84,9 +84,7 @@ fn a_confirmed_cause() {
         (breach.part, breach.cause) =
             (Some("norm1".into()), Some(Cause { name: "norm-epsilon".into(), detail, confirmed: true }));
     });
-    insta::assert_snapshot!(
-        [shown(&report), markdown::summary(&report), junit::document(&junit::suites("", &report))].join("\n")
-    );
+    insta::assert_snapshot!([shown(&report), markdown::summary(&report), junit::of_run(&report)].join("\n"));
 }
 
 #[test]
@@ -110,6 +108,16 @@ fn an_interrupted_run() {
 }
 
 #[test]
+fn a_run_interrupted_after_a_breach_says_both() {
+    let mut report = failing(|breach| {
+        breach.span = ["", "model.embed_tokens", "model.layers.0"].map(String::from).into();
+        breach.dump_next = vec!["model.embed_tokens".into()];
+    });
+    (report.interrupted, report.verdict) = (true, Verdict::Incomplete);
+    insta::assert_snapshot!(terminal::conclusion(&report, Path::new("out")));
+}
+
+#[test]
 fn a_stage_that_never_arrives_is_no_pass() {
     let partial = report(STAGES[1..].iter().map(|name| stage(name, 1.0)), None);
     let empty = concluded(Draft::default(), None);
@@ -126,5 +134,19 @@ fn the_page_of_a_huge_run_stays_small_and_keeps_its_breach() {
         .cases
         .extend((0..8).map(|_| CaseReport { stages: vec![passed.clone(); 150], ..CaseReport::default() }));
     let page = html::page(&report);
-    assert!(page.len() < 5_000_000 && page.contains("\"status\":\"fail\""), "{} bytes", page.len());
+    assert!(page.contains("\"status\":\"fail\""));
+    assert!((4_800_000..5_000_000).contains(&page.len()), "{} bytes", page.len());
+    // Leaving out drawings was enough, so every stage keeps its figures.
+    assert_eq!(page.matches("\"own_error\":").count(), report.stages().count());
+}
+
+#[test]
+fn the_page_of_a_long_decode_stays_small_and_keeps_its_breach() {
+    let mut report = failing(|_| {});
+    let mut passed = report.cases[0].stages[1].clone();
+    (passed.id.step, passed.reason) = (1, Some("long ".repeat(400)));
+    report.cases[0].stages.splice(..0, vec![passed; 3000]);
+    let page = html::page(&report);
+    assert!(page.contains("\"status\":\"fail\"") && page.contains("\"name\":\"patches\""));
+    assert!((4_800_000..5_000_000).contains(&page.len()), "{} bytes", page.len());
 }

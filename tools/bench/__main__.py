@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, runs
+from . import checks, comparers, engine, gates, runs
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -15,7 +15,7 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "SmolVLM", *FULL_SIZE]
+PARTS = ["compare", "check", "fixture", "gate", "SmolVLM", *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
@@ -25,6 +25,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from checks.rows(folder)
     elif part == "fixture":
         yield from runs.on_a_fixture(folder)
+    elif part == "gate":
+        yield from gates.rows(folder)
     elif part == "SmolVLM":
         yield from engine.beside_hugging_face(part, "HuggingFaceTB/SmolVLM-256M-Instruct", 32, folder)
     else:

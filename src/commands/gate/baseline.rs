@@ -1,71 +1,154 @@
-//! Each stage's change in own error since an earlier report. It informs, and never gates.
+//! Each stage's change since an earlier gate. It informs, and never gates.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::summary::find_folders;
+use super::gather;
 use crate::error::{Result, refuse};
 use crate::files::{self, text::file_name_for};
-use crate::plan::{Num, Report};
-use crate::report;
+use crate::plan::{EarlierStage, Num, Report, StageReport, Status};
 use crate::report::escape::markdown;
 use crate::report::terminal::scientific;
 
 /// How many changes of a run go into the gate's summary. `changes.md` has them all.
 const LARGEST_CHANGES: usize = 5;
 
-/// Every report under a folder, by the name of its own folder.
-pub fn reports(folder: &Path) -> Result<Vec<(String, Report)>> {
-    let read = |path: &std::path::PathBuf| {
-        Ok((path.file_name().unwrap_or_default().to_string_lossy().into_owned(), Report::read(path)?))
+/// By the names of case and stage.
+type Stages = HashMap<(String, String), EarlierStage>;
+
+#[derive(Debug, Default)]
+pub struct Baseline {
+    by_folder: HashMap<String, Arc<Stages>>,
+    by_title: HashMap<String, Arc<Stages>>,
+}
+
+/// The baseline, for one run.
+#[derive(Debug)]
+pub struct Earlier {
+    baseline: Arc<Baseline>,
+    run: String,
+}
+
+fn stages_of(report: &Report) -> Stages {
+    let mut stages = Stages::new();
+    for case in &report.cases {
+        for stage in &case.stages {
+            let share_of_limit = stage.deciding().map(|deciding| deciding.share);
+            let earlier = EarlierStage { status: stage.status, own_error: stage.own_error, share_of_limit };
+            stages.insert((case.name.clone(), stage.name.clone()), earlier);
+        }
+    }
+    stages
+}
+
+impl Baseline {
+    pub fn read(folder: &Path) -> Result<Arc<Self>> {
+        let runs: Vec<PathBuf> = gather::find(folder)?.runs;
+        if runs.is_empty() {
+            refuse!(
+                "{} holds no report to take as the baseline. Name an earlier gate's folder.",
+                folder.display()
+            );
+        }
+        let mut baseline = Self::default();
+        for run in runs {
+            let report = Report::read(&run)?;
+            let stages = Arc::new(stages_of(&report));
+            let name = run.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            baseline.by_folder.entry(name).or_insert(stages.clone());
+            baseline.by_title.entry(report.title).or_insert(stages);
+        }
+        Ok(Arc::new(baseline))
+    }
+
+    pub fn of_run(self: &Arc<Self>, run: &str) -> Earlier {
+        Earlier { baseline: self.clone(), run: run.to_owned() }
+    }
+}
+
+/// How many times its earlier own error a stage has now.
+fn factor(stage: &StageReport) -> Option<f64> {
+    let (then, now) = (stage.baseline.as_ref()?.own_error?, stage.own_error?);
+    Some(if then.0.to_bits() == now.0.to_bits() { 1.0 } else { now.0 / then.0 })
+}
+
+struct Change {
+    /// A stage whose status changed comes before any that only moved.
+    flipped: bool,
+    size: f64,
+    text: String,
+}
+
+fn change(case: &str, stage: &StageReport) -> Option<Change> {
+    let earlier = stage.baseline.as_ref()?;
+    let flip = match (earlier.status, stage.status) {
+        (Status::Pass | Status::NotRun, Status::Fail) => "; it fails now",
+        (Status::Fail, Status::Pass) => "; it passes now",
+        _ => "",
     };
-    match find_folders(folder, report::FILE)?.iter().map(read).collect::<Result<Vec<_>>>()? {
-        found if found.is_empty() => refuse!(
-            "{} holds no report to take as the baseline. Name an earlier gate's folder.",
-            folder.display()
-        ),
-        found => Ok(found),
+    let factor = factor(stage).filter(|&factor| factor != 1.0);
+    if flip.is_empty() && factor.is_none() {
+        return None;
     }
-}
-
-/// The earlier run of the same name or, failing that, with the same title.
-pub fn find<'r>(earlier: &'r [(String, Report)], name: &str, report: &Report) -> Option<&'r Report> {
-    let by_name = earlier.iter().find(|(folder, _)| *folder == file_name_for(name));
-    by_name
-        .or_else(|| earlier.iter().find(|(_, other)| other.title == report.title))
-        .map(|(_, report)| report)
-}
-
-fn own_errors(report: &Report) -> impl Iterator<Item = ((&str, &str), Option<Num>)> {
-    report.cases.iter().flat_map(|case| {
-        case.stages.iter().map(|stage| ((case.name.as_str(), stage.name.as_str()), stage.own_error))
+    let (then, now) = (scientific(earlier.own_error), scientific(stage.own_error));
+    let times =
+        factor.filter(|factor| factor.is_finite()).map(|factor| format!(" ({})", Num(factor).multiple()));
+    Some(Change {
+        flipped: !flip.is_empty(),
+        size: factor.map_or(0.0, |factor| factor.ln().abs()),
+        text: format!("{case} {}: own error {then} -> {now}{}{flip}", stage.name, times.unwrap_or_default()),
     })
 }
 
-/// Writes `changes.md` into the run's folder, and gives the largest changes.
-pub fn compare(report: &Report, earlier: Option<&Report>, folder: &Path) -> Result<Vec<String>> {
-    let Some(earlier) = earlier else { return Ok(vec!["the baseline has no such run".into()]) };
-    let before: HashMap<_, _> = own_errors(earlier).collect();
-    let (mut table, mut changes) = (
-        "| case | stage | own error before | now | change |\n|---|---|---:|---:|---:|\n".to_owned(),
-        Vec::new(),
-    );
-    for (place @ (case, stage), now) in own_errors(report) {
-        let then = before.get(&place).copied().flatten();
-        let factor = then.zip(now).map(|(then, now)| if then == now { 1.0 } else { now.0 / then.0 });
-        let (then, now, shown) =
-            (scientific(then), scientific(now), factor.map_or("-".into(), |factor| Num(factor).multiple()));
-        table += &format!("| {} | {} | {then} | {now} | {shown} |\n", markdown(case), markdown(stage));
-        changes.extend(factor.filter(|&factor| factor != 1.0).map(|factor| {
-            (factor.ln().abs(), format!("{case} {stage}: own error {then} -> {now} ({shown})"))
-        }));
+impl Earlier {
+    /// Gives each stage its earlier self, and says what changed most. The earlier run is that of the
+    /// same name or, failing that, with the same title.
+    pub fn compare(&self, report: &mut Report) -> Vec<String> {
+        let by_name = self.baseline.by_folder.get(&file_name_for(&self.run));
+        let Some(earlier) = by_name.or_else(|| self.baseline.by_title.get(&report.title)) else {
+            return vec!["the baseline has no such run".into()];
+        };
+        let mut changes = Vec::new();
+        for case in &mut report.cases {
+            for stage in &mut case.stages {
+                stage.baseline = earlier.get(&(case.name.clone(), stage.name.clone())).cloned();
+                changes.extend(change(&case.name, stage));
+            }
+        }
+        changes.sort_by(|a, b| b.flipped.cmp(&a.flipped).then(b.size.total_cmp(&a.size)));
+        let mut lines: Vec<String> = changes.into_iter().take(LARGEST_CHANGES).map(|one| one.text).collect();
+
+        let judged_then = earlier.values().filter(|stage| stage.status != Status::NotRun).count();
+        let judged_now = report.count(Status::Pass) + report.count(Status::Fail);
+        if judged_then != judged_now {
+            lines.push(format!("{judged_now} stages were judged, and {judged_then} in the baseline"));
+        }
+        if lines.is_empty() {
+            lines.push("no stage's own error has changed since the baseline".into());
+        }
+        lines
     }
-    files::write(&folder.join("changes.md"), table)?;
-    changes.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let largest: Vec<String> = changes.into_iter().take(LARGEST_CHANGES).map(|(_, change)| change).collect();
-    Ok(if largest.is_empty() {
-        vec!["no stage's own error has changed since the baseline".into()]
-    } else {
-        largest
-    })
+}
+
+/// Writes `changes.md` into the folder of a run that the baseline has.
+pub fn write_changes(report: &Report, folder: &Path) -> Result<()> {
+    if report.stages().all(|stage| stage.baseline.is_none()) {
+        return Ok(());
+    }
+    let mut table =
+        "| case | stage | own error before | now | change |\n|---|---|---:|---:|---:|\n".to_owned();
+    for case in &report.cases {
+        for stage in &case.stages {
+            table += &format!(
+                "| {} | {} | {} | {} | {} |\n",
+                markdown(&case.name),
+                markdown(&stage.name),
+                scientific(stage.baseline.as_ref().and_then(|earlier| earlier.own_error)),
+                scientific(stage.own_error),
+                factor(stage).map_or("-".into(), |factor| Num(factor).multiple())
+            );
+        }
+    }
+    files::write(&folder.join("changes.md"), table)
 }

@@ -1,13 +1,14 @@
 //! `parity.toml`: the gate's matrix, and the breaches that are known.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::error::{Error, Result, refuse};
 use crate::files::{digest, text};
+use crate::plan::{KnownBreach, Sources};
 
 const SCHEMA: u32 = 1;
 const MOST_RUNS: usize = 10_000;
@@ -51,31 +52,52 @@ struct Matrix {
     require_coverage: bool,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct KnownBreach {
-    run: String,
-    case: Option<String>,
-    pub stage: String,
-    pub reason: String,
-}
-
+#[derive(Clone, Default)]
 pub struct Job {
     pub name: String,
     /// `run`, then its flags.
     pub words: Vec<String>,
     pub known: Vec<KnownBreach>,
+    /// Its `files` are left to be hashed when the run begins.
+    pub sources: Sources,
+    /// The other files that it reads, each by the name that `parity.toml` gives it.
+    pub files: Vec<(String, PathBuf)>,
 }
 
-fn fits(pattern: &str, name: &str) -> bool {
-    text::wildcard_matches(&pattern.trim().nfc().collect::<String>(), &name.nfc().collect::<String>())
-        .is_some()
+/// One value on one axis of a matrix.
+#[derive(Default)]
+struct Choice {
+    /// Its part of the run's name.
+    name: String,
+    flag: String,
+    sources: Sources,
 }
 
-impl KnownBreach {
-    pub fn covers(&self, case: &str, stage: &str) -> bool {
-        fits(&self.stage, stage) && self.case.as_ref().is_none_or(|own| fits(own, case))
+impl Job {
+    fn with(&self, choice: &Choice) -> Self {
+        let mut job = self.clone();
+        job.add_to_name(&choice.name);
+        job.words.push(choice.flag.clone());
+        job.sources.model = job.sources.model.or(choice.sources.model.clone());
+        job.sources.trace = job.sources.trace.or(choice.sources.trace.clone());
+        job
     }
+
+    fn add_to_name(&mut self, part: &str) {
+        let separator = if self.name.is_empty() { "" } else { "-" };
+        self.name = format!("{}{separator}{part}", self.name);
+    }
+}
+
+/// A name or a path, the same however it was typed.
+fn tidy(written: &str) -> String {
+    written.trim().nfc().collect()
+}
+
+/// As `tidy`, and with no `./` or final `/`.
+fn tidy_path(written: &str) -> String {
+    let parts = Path::new(written.trim()).components().filter(|part| *part != Component::CurDir);
+    tidy(&parts.collect::<PathBuf>().to_string_lossy())
 }
 
 /// The path as written or, failing that, with its accents stored the other way.
@@ -122,57 +144,65 @@ impl Matrix {
             .collect()
     }
 
-    fn jobs(&self, base: &Path) -> Result<Vec<Job>> {
-        // Each choice is a part of the run's name, and a flag.
-        let families =
-            self.families.iter().map(|name| (name.trim().to_owned(), format!("--family={}", name.trim())));
-        let models = self.models.iter().map(|model| {
+    fn axes(&self, base: &Path) -> [Vec<Choice>; 3] {
+        let family = |name: &String| Choice {
+            name: tidy(name),
+            flag: format!("--family={}", name.trim()),
+            ..Choice::default()
+        };
+        let model = |model: &String| {
             let folder = resolve(base, model);
-            (
-                last_part(model),
-                format!(
-                    "--model={}",
-                    if folder.exists() { folder.display().to_string() } else { model.trim().to_owned() }
-                ),
-            )
-        });
-        let subjects: Vec<_> = families.chain(models).collect();
-        if subjects.is_empty() {
+            let place = if folder.exists() { folder.display().to_string() } else { model.trim().to_owned() };
+            let sources = Sources { model: Some(tidy_path(model)), ..Sources::default() };
+            Choice { name: last_part(model), flag: format!("--model={place}"), sources }
+        };
+        let dtype = |dtype: &String| Choice {
+            name: dtype.trim().to_lowercase(),
+            flag: format!("--dtype={}", dtype.trim()),
+            ..Choice::default()
+        };
+        let trace = |trace: &String| Choice {
+            name: last_part(trace),
+            flag: format!("--trace={}", resolve(base, trace).display()),
+            sources: Sources { trace: Some(tidy_path(trace)), ..Sources::default() },
+        };
+        [
+            self.families.iter().map(family).chain(self.models.iter().map(model)).collect(),
+            self.dtypes.iter().map(dtype).collect(),
+            self.traces.iter().map(trace).collect(),
+        ]
+    }
+
+    fn files(&self, base: &Path) -> Vec<(String, PathBuf)> {
+        let manifest = self.golden_dir.as_ref().map(|folder| format!("{}/manifest.json", folder.trim()));
+        let written = self.images.iter().chain(&self.map).chain(&self.weights).chain(&manifest);
+        written.map(|file| (tidy_path(file), resolve(base, file))).collect()
+    }
+
+    fn jobs(&self, base: &Path) -> Result<Vec<Job>> {
+        if self.families.is_empty() && self.models.is_empty() {
             refuse!("a [[run]] has neither `families` nor `models`. Name at least one.");
         }
-        let dtypes = self
-            .dtypes
-            .iter()
-            .map(|dtype| (dtype.trim().to_lowercase(), format!("--dtype={}", dtype.trim())))
-            .collect();
-        let traces = self
-            .traces
-            .iter()
-            .map(|trace| (last_part(trace), format!("--trace={}", resolve(base, trace).display())))
-            .collect();
-
-        let mut jobs = vec![(
-            Vec::from_iter(self.name.iter().map(|name| name.trim().nfc().collect::<String>())),
-            vec!["run".to_owned()],
-        )];
-        for choices in [subjects, dtypes, traces].into_iter().filter(|choices| !choices.is_empty()) {
+        let mut jobs = vec![Job {
+            name: self.name.as_deref().map(tidy).unwrap_or_default(),
+            words: vec!["run".to_owned()],
+            files: self.files(base),
+            ..Job::default()
+        }];
+        for choices in self.axes(base).into_iter().filter(|choices| !choices.is_empty()) {
             if jobs.len() * choices.len() > MOST_RUNS {
                 refuse!("the matrix has over {MOST_RUNS} runs. Split it.");
             }
-            let extend = |(names, words): &(Vec<String>, Vec<String>), (name, word): &(String, String)| {
-                (
-                    [&names[..], std::slice::from_ref(name)].concat(),
-                    [&words[..], std::slice::from_ref(word)].concat(),
-                )
-            };
-            jobs =
-                jobs.iter().flat_map(|job| choices.iter().map(move |choice| extend(job, choice))).collect();
+            jobs = jobs.iter().flat_map(|job| choices.iter().map(|choice| job.with(choice))).collect();
         }
-        let job = |(mut names, words): (Vec<String>, Vec<String>)| {
-            names.extend(self.golden.then(|| "golden".to_owned()));
-            Job { name: names.join("-"), words: [words, self.shared_words(base)].concat(), known: Vec::new() }
-        };
-        Ok(jobs.into_iter().map(job).collect())
+        let shared_words = self.shared_words(base);
+        for job in &mut jobs {
+            job.words.extend_from_slice(&shared_words);
+            if self.golden {
+                job.add_to_name("golden");
+            }
+        }
+        Ok(jobs)
     }
 }
 
@@ -213,7 +243,7 @@ impl Config {
             if known.reason.trim().is_empty() {
                 refuse!("the known breach at {} has no reason. Say why it is accepted.", known.stage);
             }
-            if !jobs.iter().any(|job| fits(&known.run, &job.name)) {
+            if !jobs.iter().any(|job| known.is_of_run(&job.name)) {
                 return Err(Error::unknown(
                     "run",
                     &known.run,
@@ -224,7 +254,7 @@ impl Config {
         }
         for job in &mut jobs {
             job.known =
-                self.known_breach.iter().filter(|known| fits(&known.run, &job.name)).cloned().collect();
+                self.known_breach.iter().filter(|known| known.is_of_run(&job.name)).cloned().collect();
             // Stopping at a known breach would hide every new one behind it.
             job.words.extend((!job.known.is_empty()).then(|| "--keep-going".to_owned()));
             job.words

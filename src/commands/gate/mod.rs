@@ -2,23 +2,30 @@
 
 mod baseline;
 pub mod config;
-pub mod summary;
+pub mod gather;
+mod ledger;
+mod merge;
+mod part;
+pub mod review;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
+use baseline::Baseline;
 use clap::{Args, FromArgMatches};
-use config::{Config, Job, KnownBreach};
-use summary::{Part, RunRecord};
+use config::{Config, Job};
+use ledger::Ledger;
+use part::Part;
+use review::GateRun;
 
 use super::Context;
 use super::run::{self, RunArgs};
 use crate::error::{Error, Result, refuse};
-use crate::files::text::file_name_for;
-use crate::judge::{self, Shortfall, Waiver};
 use crate::plan::{Outcome, Report};
 use crate::ports::iree::families::Family;
 use crate::ports::iree::faults::Fault;
-use crate::report::{self, escape, say};
+use crate::report::index::Row;
+use crate::report::{self, say};
 
 #[derive(Args, Debug)]
 pub struct GateArgs {
@@ -28,7 +35,7 @@ pub struct GateArgs {
     /// Run only the Kth of N parts, counting from 1
     #[arg(long, value_parser = parse_partition, default_value = "1/1", value_name = "K/N")]
     partition: (usize, usize),
-    /// An earlier gate's folder, to show each stage's change in own error
+    /// An earlier gate's folder, to show what has changed since
     #[arg(long, value_name = "DIR")]
     baseline: Option<PathBuf>,
     /// The gate's folder, which must be new or empty [default: a new one under reports/]
@@ -81,82 +88,41 @@ pub fn run(args: &GateArgs) -> Result<Outcome> {
             jobs.len()
         );
     }
-    let earlier = args.baseline.as_deref().map(baseline::reports).transpose()?;
+    let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
 
     let folder = args.out.clone().unwrap_or_else(|| report::new_folder("gate"));
-    let mut record = Part::new(&config.digest, &jobs, args.partition);
-    report::claim_folder(&folder, || record.write(&folder))?;
-    for (job, mut run_args) in jobs.iter().zip(parsed).skip(part - 1).step_by(parts) {
-        let out = folder.join("runs").join(file_name_for(&job.name));
-        run_args.verdict.out = Some(out.clone());
-        let result =
-            run::run(&run_args, &Context { words: job.words.clone(), is_quiet: true, is_scored: false });
-        let mut outcome = conclude(job, &result);
-        if let (Ok(report), Some(earlier)) = (&result, &earlier) {
-            outcome.changes = baseline::compare(report, baseline::find(earlier, &job.name, report), &out)?;
-        }
-        say(format!(
-            "{:<10} {}: {}\n",
-            outcome.outcome.word(),
-            escape::terminal(&job.name),
-            escape::terminal(&outcome.headline)
-        ));
-        say(outcome
-            .changes
-            .iter()
-            .map(|change| format!("           {}\n", escape::terminal(change)))
-            .collect::<String>());
-        record.runs.push(outcome);
-        record.write(&folder)?;
+    let ledger = Ledger::start(folder.clone(), Part::new(&config.digest, &jobs, args.partition))?;
+    for (job, run_args) in jobs.iter().zip(parsed).skip(part - 1).step_by(parts) {
+        let out = ledger.begin_run(&job.name)?;
+        let gate = GateRun::new(job, baseline.as_ref().map(|baseline| baseline.of_run(&job.name)));
+        let row = run_job(job, run_args, gate, out)?;
+        say(row.lines());
+        ledger.end_run(row);
     }
-    let merged = summary::Merged::of_part(&record, Path::new(&folder));
-    say(format!(
-        "\n{}  {}\n  summary  {}\n",
-        merged.outcome().verdict().word(),
-        merged.headline(),
-        escape::terminal(&folder.join("summary.md").display().to_string())
-    ));
-    Ok(merged.outcome())
+    let index = ledger.finish()?;
+    say(index.conclusion(&folder));
+    Ok(index.outcome())
 }
 
-impl Waiver for KnownBreach {
-    fn covers(&self, case: &str, stage: &str) -> bool {
-        KnownBreach::covers(self, case, stage)
-    }
-}
-
-fn conclude(job: &Job, result: &Result<Report>) -> RunRecord {
-    let waivers: Vec<&dyn Waiver> = job.known.iter().map(|known| known as &dyn Waiver).collect();
-    let (outcome, headline) = match result {
-        Err(error @ Error::Input(_)) => (Outcome::Refused, error.to_string()),
-        Err(error) => (Outcome::Broken, error.to_string()),
-        Ok(report) => (judge::outcome(report, &waivers), headline(report, &job.known, &waivers)),
+/// An error in the run is the run's outcome, and does not end the gate.
+fn run_job(job: &Job, mut args: RunArgs, gate: GateRun, out: PathBuf) -> Result<Row> {
+    args.verdict.out = Some(out.clone());
+    let context = Context {
+        words: job.words.clone(),
+        is_quiet: true,
+        gate: Some(Arc::new(gate)),
+        ..Context::default()
     };
-    RunRecord { name: job.name.clone(), outcome, headline, changes: Vec::new() }
-}
-
-fn headline(report: &Report, known: &[KnownBreach], waivers: &[&dyn Waiver]) -> String {
-    match judge::shortfall(report, waivers) {
-        _ if known.is_empty() => report.headline(),
-        Some(Shortfall::Breach { case, stage }) => {
-            let breach =
-                report.breaches().find(|breach| breach.case == case.name && breach.stage == stage.name);
-            format!("{} [{}]", breach.map(|breach| breach.headline()).unwrap_or_default(), report.reach())
+    let error = match run::run(&args, &context) {
+        Ok(report) => {
+            baseline::write_changes(&report, &out)?;
+            return Ok(Row::of(&job.name, report.state(), &report, out));
         }
-        Some(Shortfall::Stale(at)) => format!(
-            "The known breach at {} no longer happens. Remove its entry ({}).",
-            known[at].stage, known[at].reason
-        ),
-        Some(Shortfall::Unjudged { stage, .. }) if report.first_breach.is_some() => format!(
-            "{} was not judged: {}. Mend the known breach, or list what it leaves unjudged as known too. [{}]",
-            stage.name,
-            stage.reason.as_deref().unwrap_or_default(),
-            report.reach()
-        ),
-        Some(_) => report.headline(),
-        None => {
-            let reasons: Vec<&str> = known.iter().map(|known| known.reason.as_str()).collect();
-            format!("{} Known: {}", report.headline(), reasons.join("; "))
-        }
-    }
+        Err(error) => error,
+    };
+    let outcome = review::outcome_of_error(&error);
+    Ok(match Report::read(&out) {
+        Ok(report) if report.state() >= outcome => Row::of(&job.name, report.state(), &report, out),
+        _ => Row::without_report(&job.name, outcome, error.to_string()),
+    })
 }

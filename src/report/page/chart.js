@@ -1,59 +1,108 @@
-// Own error against the noise floor and the limit, stage by stage, on a log scale.
-function chart(stages, open) {
-  const isDrawn = (stage) => stage.status === "fail" || (stage.status === "pass" && (stage.noise_floor > 0 || stage.own_error > 0 || stage.total_error > 0));
-  const drawn = stages.map((stage, index) => ({ stage, index })).filter(({ stage }) => isDrawn(stage));
-  const limitOf = (stage) => (stage.statistics ? stage.noise_floor * stage.statistics[0].limit : null);
-  const isPlottable = (value) => typeof value === "number" && value > 0;
-  const values = drawn.flatMap(({ stage }) => [stage.own_error, stage.noise_floor, stage.total_error, limitOf(stage)]).filter(isPlottable);
-  if (!values.length) return make("p", { class: "soft" }, "This case has no finite error to draw.");
+// Charts of a case's stages, in order, on a log scale.
+const CHART = { height: 210, left: 50, top: 20, bottom: 24, characterWidth: 6.8 };
+const isPlottable = (value) => value > 0 && Number.isFinite(value);
 
-  const [width, height, left, top, bottom] = [1190, 250, 46, 22, 24];
-  const logs = values.map(Math.log10);
-  const low = Math.floor(logs.reduce((a, b) => Math.min(a, b)));
-  const high = Math.max(low + 1, Math.ceil(logs.reduce((a, b) => Math.max(a, b))));
-  const step = Math.min(90, (width - left) / drawn.length);
+// The axes for these stages and values. Zero sits on the lower edge, and what is not finite on the upper one.
+function axes(stages, values, width, tickLabel) {
+  const { height, left, top, bottom, characterWidth } = CHART;
+  const logs = values.filter(isPlottable).map(Math.log10);
+  const low = Math.floor(smallest(logs));
+  const high = Math.max(low + 1, Math.ceil(largest(logs)));
+  const step = (width - left) / stages.length;
   const x = (at) => left + (at + 0.5) * step;
-  // Zero sits on the lower edge, and what is not a number on the upper one.
-  const y = (value) => (typeof value !== "number" ? top : top + (height - top - bottom) * (value > 0 ? (high - Math.log10(value)) / (high - low) : 1));
+  const y = (value) => top + (height - top - bottom) * (isPlottable(value) ? (high - Math.log10(value)) / (high - low) : Number(value === 0));
 
   const marks = [];
-  for (let power = low; power <= high; power += Math.ceil((high - low) / 8)) {
+  const powerStep = Math.ceil((high - low) / 6);
+  for (let power = Math.ceil(low / powerStep) * powerStep; power <= high; power += powerStep) {
     marks.push(make("line", { x1: left, x2: width, y1: y(10 ** power), y2: y(10 ** power), stroke: "var(--rule)" }));
-    marks.push(make("text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, `1e${power}`));
+    marks.push(make("text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, tickLabel(power)));
   }
   let freeFrom = 0;
-  drawn.forEach(({ stage }, at) => {
-    const [start, limit] = [x(at) - step / 2, limitOf(stage)];
-    if (isPlottable(limit)) {
-      marks.push(make("rect", { x: start, width: step + 0.3, y: y(limit), height: y(stage.noise_floor) - y(limit), fill: "var(--band)" }));
-      for (const [value, stroke] of [[limit, "var(--pass)"], [stage.noise_floor, "var(--soft)"]]) {
-        marks.push(make("line", { x1: start, x2: start + step, y1: y(value), y2: y(value), stroke, "stroke-width": 1.5 }));
-      }
-    }
-    if (start >= freeFrom && start + stage.name.length * 6 < width) {
-      marks.push(make("line", { x1: x(at), x2: x(at), y1: height - bottom, y2: height - bottom + 5, stroke: "var(--soft)" }));
-      marks.push(make("text", { x: Math.max(start, x(at) - 30), y: height - 6 }, stage.name));
-      freeFrom = x(at) + stage.name.length * 6 + 10;
-    }
+  stages.forEach((stage, at) => {
+    const length = stage.name.length * characterWidth;
+    const start = Math.max(0, x(at) - length / 2);
+    if (start < freeFrom || start + length > width) return;
+    marks.push(make("line", { x1: x(at), x2: x(at), y1: height - bottom, y2: height - bottom + 5, stroke: "var(--soft)" }));
+    marks.push(make("text", { x: start + length / 2, y: height - 5, "text-anchor": "middle" }, stage.name));
+    freeFrom = start + length + 14;
   });
-  const radius = Math.max(1.3, Math.min(3.5, step / 2.5));
-  const firstFailure = drawn.findIndex(({ stage }) => stage.status === "fail");
-  drawn.forEach(({ stage, index }, at) => {
-    const failed = stage.status === "fail";
-    if (isPlottable(stage.total_error)) marks.push(make("circle", { cx: x(at), cy: y(stage.total_error), r: radius + 1, fill: "none", stroke: "var(--total)" }));
-    // Two dumps that are compared have no own error.
-    const error = stage.own_error ?? stage.total_error;
-    marks.push(make("circle", { cx: x(at), cy: y(error), r: failed ? 5.5 : radius, fill: failed ? "var(--fail)" : "var(--own)" }));
-    if (at === firstFailure) {
-      const side = x(at) > width / 2 ? -1 : 1;
-      const label = `${stage.name}: ${typeof error === "number" ? scientific(error) : (error ?? "wrong shape")}`;
-      marks.push(make("text", { x: x(at) + 10 * side, y: y(error) - 6, "text-anchor": side < 0 ? "end" : "start", style: "fill:var(--fail);font-weight:700" }, label));
-    }
-    const hint = make("title", {}, `${stage.name}: own ${scientific(stage.own_error)}, floor ${scientific(stage.noise_floor)}, total ${scientific(stage.total_error)}`);
-    marks.push(make("rect", { class: "hit", x: x(at) - step / 2, width: step, y: top, height: height - top - bottom, click: () => open(index) }, hint));
+  return { x, y, marks, radius: Math.max(1.3, Math.min(4, step / 2.5)), indexAt: (offset) => Math.floor((offset - left) / step) };
+}
+
+function chartFrame(label, width, stages, { indexAt }, open, marks) {
+  const hint = make("title");
+  const under = (event) => stages[indexAt(event.clientX - event.currentTarget.getBoundingClientRect().left)];
+  const describe = (event) => fill(hint, under(event) && stageSummary(under(event)));
+  const click = (event) => under(event) && open(under(event));
+  return make("svg", { class: "chart", width, height: CHART.height, role: "img", "aria-label": label, pointermove: describe, click }, hint, marks);
+}
+
+const ring = (x, y, radius, colour) => make("circle", { class: "ring", cx: x, cy: y, r: radius + 2, fill: "none", stroke: colour });
+
+function shareMarks(stages, { x, y, radius }, width) {
+  const leading = stages.find((stage) => stateOf(stage) === "fail") ?? stages.find((stage) => stage.status === "fail");
+  const colours = { pass: "var(--own)", fail: "var(--fail)", known: "var(--known)" };
+  return stages.map((stage, at) => {
+    const [earlier, height] = [earlierShare(stage), y(shareOf(stage))];
+    const label = stage.deciding ? `${stage.name}: ${stage.deciding.text}` : stage.name;
+    const start = Math.max(CHART.left, Math.min(x(at) - 10, width - label.length * (CHART.characterWidth + 1)));
+    return [
+      earlier !== null && make("line", { x1: x(at), x2: x(at), y1: y(earlier), y2: height, stroke: "var(--total)", opacity: 0.4 }),
+      earlier !== null && ring(x(at), y(earlier), radius, "var(--total)"),
+      make("circle", { class: stateOf(stage), cx: x(at), cy: height, r: stage.status === "fail" ? radius + 1.5 : radius, fill: colours[stateOf(stage)] }),
+      stage === leading && make("text", { x: start, y: height - 9, style: `fill:${colours[stateOf(stage)]};font-weight:700` }, label),
+    ];
   });
-  return [
-    make("svg", { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Relative error by stage. The stage list has the same figures." }, marks),
-    legend([["var(--own)", "own error"], ["var(--fail)", "own error, breach"], ["var(--total)", "total error (rings)"], ["var(--soft)", "noise floor"], ["var(--pass)", "limit on the whole tensor"]]),
-  ];
+}
+
+function earlierShare({ baseline }) {
+  return numberOf(baseline?.share_of_limit) ?? (baseline?.status === "fail" ? Infinity : null);
+}
+
+// Each stage's deciding statistic as a share of its limit, so that every breach is above the one line.
+function shareChart(testCase, open) {
+  const stages = testCase.stages.filter((stage) => stage.deciding || stage.status === "fail");
+  if (!stages.length) return null;
+  const shares = [...stages.map(shareOf), ...stages.map(earlierShare), 0.1, 3];
+  const draw = (width) => {
+    const scale = axes(stages, shares, width, (power) => (Math.abs(power) < 3 ? `${10 ** power}x` : `1e${power}x`).replace(/(\.\d\d)\d+/, "$1"));
+    const limit = scale.y(1);
+    return chartFrame("Each stage as a share of its limit. The stage list has the same figures.", width, stages, scale, open, [
+      make("rect", { x: CHART.left, width: width - CHART.left, y: limit, height: scale.y(0) - limit, fill: "var(--band)" }),
+      scale.marks,
+      make("line", { class: "limit", x1: CHART.left, x2: width, y1: limit, y2: limit, stroke: "var(--pass)", "stroke-width": 2 }),
+      shareMarks(stages, scale, width),
+    ]);
+  };
+  const has = (state) => stages.some((stage) => stateOf(stage) === state);
+  return figure("The statistic that decides each stage, as a share of its limit", fitted(draw), legend([
+    { colour: "var(--pass)", label: "limit" },
+    has("pass") && { colour: "var(--own)", label: "passed" },
+    has("fail") && { colour: "var(--fail)", label: "breach" },
+    has("known") && { colour: "var(--known)", label: "known breach" },
+    stages.some((stage) => stage.baseline) && { colour: "var(--total)", label: "in the baseline", isRing: true },
+  ]));
+}
+
+// How the error adds up along the model. It decides nothing, so it has no limit drawn.
+function errorChart(testCase, open) {
+  const errorsOf = (stage) => [stage.own_error, stage.noise_floor, stage.total_error];
+  const stages = testCase.stages.filter((stage) => stage.status !== "not_run" && errorsOf(stage).some(isPlottable));
+  if (!stages.length) return null;
+  const draw = (width) => {
+    const scale = axes(stages, stages.flatMap(errorsOf), width, (power) => `1e${power}`);
+    const { x, y, radius } = scale;
+    const marks = stages.map(({ own_error: own, noise_floor: floor, total_error: total }, at) => [
+      isPlottable(floor) && make("line", { x1: x(at - 0.5), x2: x(at + 0.5), y1: y(floor), y2: y(floor), stroke: "var(--soft)", "stroke-width": 2 }),
+      isPlottable(total) && ring(x(at), y(total), radius, "var(--total)"),
+      isPlottable(own) && make("circle", { cx: x(at), cy: y(own), r: radius, fill: "var(--own)" }),
+    ]);
+    return chartFrame("Relative error by stage", width, stages, scale, open, [scale.marks, marks]);
+  };
+  return make("details", {}, make("summary", {}, "Own error, noise floor and total error"), fitted(draw), legend([
+    { colour: "var(--own)", label: "own error" },
+    { colour: "var(--soft)", label: "noise floor" },
+    { colour: "var(--total)", label: "total error", isRing: true },
+  ]));
 }

@@ -1,59 +1,90 @@
-const data = JSON.parse(document.getElementById("data").textContent);
-const { report } = data;
-const MARKS = { pass: "✓", fail: "✗", not_run: "–" };
+// The page shows the place that its address names, so links, reload and Back all work alike.
+const detailPane = make("div", { id: "detail", "aria-live": "polite" });
+const casePanel = make("div", { role: "tabpanel" });
+const notice = make("p", { class: "incomplete", role: "alert" });
+let shown = { testCase: null, list: null };
 
-function caseView(testCase) {
-  const detail = make("div", { id: "detail", "aria-live": "polite" });
-  const open = (index) => {
-    markCurrent(buttons, index, "aria-current");
-    detail.replaceChildren(make("div", {}, stageDetail(testCase.stages[index], testCase)));
-    const top = buttons[index].offsetTop;
-    if (top < list.scrollTop || top > list.scrollTop + list.clientHeight - 24) list.scrollTop = top - list.clientHeight / 3;
-  };
-  const buttons = testCase.stages.map((stage, index) =>
-    make("button", { click: () => open(index) },
-      make("span", { class: stage.status, role: "img", "aria-label": stage.status.replace("_", " ") }, MARKS[stage.status]),
-      make("span", { class: "name" }, stage.name),
-      stage.status !== "not_run" && stage.statistics && make("span", { class: stage.status === "fail" ? "fail" : "soft" }, multiple(stage.statistics[0].ratio))));
-  const list = make("nav", { class: "stages", "aria-label": "Stages", keydown: arrowKeys(buttons) }, buttons);
-  const first = [(stage) => stage.status === "fail", (stage) => stage.name.startsWith("tokens") && stage.status === "pass", () => true];
-  return {
-    nodes: [testCase.prompt && make("p", { class: "soft" }, `Prompt: ${testCase.prompt}`), chart(testCase.stages, open), make("div", { class: "columns" }, list, detail)],
-    start: () => buttons.length && open(first.map((test) => testCase.stages.findIndex(test)).find((index) => index >= 0)),
-  };
+function caseState({ counts }) {
+  return ["fail", "known", "not_run"].find((state) => counts[state] > 0) ?? (counts.pass > 0 ? "pass" : "not_run");
 }
 
-function provenance(value) {
-  if (value === null || typeof value !== "object") return String(value);
-  if (Array.isArray(value)) return value.map((item) => (typeof item === "object" ? JSON.stringify(item) : item)).join(" ");
-  return facts(Object.entries(value).map(([key, inner]) => [key, provenance(inner)]));
+const chooseCase = (at, event) => go({ testCase: report.cases[at] }, { replaces: event.repeat });
+const tabs = report.cases.map((testCase, at) =>
+  make("button", { role: "tab", value: at, click: (event) => chooseCase(at, event) }, mark(caseState(testCase)), " ", testCase.name));
+
+// Where a case opens when no stage is named: on what went wrong, or else on its answer.
+function firstStage({ stages }) {
+  const tests = [
+    (stage) => stateOf(stage) === "fail",
+    (stage) => stage.status === "fail",
+    (stage) => stage.status === "not_run",
+    (stage) => stage.id.holds === "tokens",
+  ];
+  const nearestStage = () => stages.reduce((best, stage) => (shareOf(stage) > shareOf(best) ? stage : best), stages[0]);
+  return tests.map((test) => stages.find(test)).find(Boolean) ?? nearestStage();
 }
 
-function page() {
-  const panel = make("div", { role: "tabpanel" });
-  const show = (index) => {
-    markCurrent(tabs, index, "aria-selected");
-    const view = caseView(report.cases[index]);
-    panel.replaceChildren(make("div", {}, view.nodes));
-    view.start();
-  };
-  const tabs = report.cases.map((testCase, index) => {
-    const [, failed, skipped] = data.counts[index];
-    const status = failed ? "fail" : skipped ? "not_run" : "pass";
-    return make("button", { role: "tab", click: () => show(index) }, make("span", { class: status }, `${MARKS[status]} `), testCase.name);
-  });
-  const remarks = [...data.remarks, ...(data.thinned ? ["To keep this page small, some stages and drawings are left out. report.json has them all."] : [])];
-  document.getElementById("page").replaceChildren(
-    make("header", {},
-      make("p", { class: "soft" }, `parity · ${report.title}`),
-      make("h1", {}, make("span", { class: `badge ${report.verdict}` }, report.verdict.toUpperCase()), " ", data.headline),
-      make("pre", { "aria-label": "The command that repeats this run" }, report.command),
-      data.facts && facts(data.facts),
-      remarks.map((remark) => make("p", { class: "soft" }, `Note: ${remark}`))),
-    make("div", { role: "tablist", "aria-label": "Cases", keydown: arrowKeys(tabs) }, tabs),
-    panel,
-    make("details", {}, make("summary", {}, "Provenance"), provenance(report.provenance)));
-  if (tabs.length) show(Math.max(0, report.cases.findIndex((testCase) => testCase.name === report.first_breach?.case)));
+// Where the page opens when its address names nothing: on what its headline is about.
+function firstPlace() {
+  const unjudged = data.state === "incomplete" && !report.error && places.find(({ stage }) => stage.status === "not_run" && stage.known === undefined);
+  return unjudged || leadingPlace || nearestFirst[0] || { testCase: report.cases[0] };
 }
 
-page();
+function addressedPlace() {
+  const [caseName, stageName] = ["case", "stage"].map((key) => addressed().get(key));
+  if (caseName === null && stageName === null) return firstPlace();
+  const testCase = report.cases.find(({ name }) => name === caseName);
+  const matches = places.filter((place) => place.stage.name === stageName && (caseName === null || place.testCase === testCase));
+  const found = stageName === null ? testCase && { testCase } : (matches.find(({ stage }) => stage.status === "fail") ?? matches[0]);
+  if (found) return found;
+  fill(notice, `This page has no ${caseName !== null && !testCase ? `case ${caseName}` : `stage ${stageName}`}.`);
+  return testCase ? { testCase } : firstPlace();
+}
+
+function showCase(testCase) {
+  const open = (stage) => go({ testCase, stage }, { reveals: true });
+  shown = { testCase, list: stageList(testCase) };
+  markCurrent(tabs, report.cases.indexOf(testCase), "aria-selected");
+  fill(casePanel,
+    testCase.prompt && make("p", { class: "soft" }, "Prompt: ", foldedText(testCase.prompt)),
+    shareChart(testCase, open),
+    weightGrid(testCase, open),
+    decodeGrids(testCase, open),
+    make("div", { class: "columns" }, shown.list.node, detailPane),
+    errorChart(testCase, open));
+}
+
+function showAddressed() {
+  fill(notice);
+  const { testCase, stage = firstStage(testCase) } = addressedPlace();
+  if (testCase !== shown.testCase) showCase(testCase);
+  fill(detailPane, stage && stageDetail({ testCase, stage }));
+  shown.list.select(stage);
+}
+
+// Once the charts above it have been drawn.
+const reveal = () => queueMicrotask(() => (notice.textContent ? notice : detailPane).scrollIntoView({ block: "nearest" }));
+
+// A held key replaces its entry in the history, so that one Back undoes it.
+function go({ testCase, stage = firstStage(testCase) }, { replaces = false, reveals = false } = {}) {
+  const address = addressOf({ testCase, stage });
+  if (address !== location.hash) history[replaces ? "replaceState" : "pushState"](null, "", address);
+  showAddressed();
+  if (reveals) reveal();
+}
+
+const isPass = data.state === "pass";
+fill(document.getElementById("page"),
+  header(),
+  isPass && overview(),
+  notice,
+  make("div", { role: "tablist", "aria-label": "Cases", keydown: arrowKeys(chooseCase) }, tabs),
+  casePanel,
+  !isPass && overview(),
+  make("details", {}, make("summary", {}, "Provenance"), provenance(report.provenance)));
+
+if (report.cases.length > 0) {
+  addEventListener("hashchange", showAddressed);
+  showAddressed();
+  if (addressed().has("stage")) reveal();
+}

@@ -1,0 +1,102 @@
+//! How one run stands in a gate: the one verdict function, given the gate's known breaches.
+
+use super::baseline::Earlier;
+use super::config::Job;
+use crate::error::Error;
+use crate::files::digest;
+use crate::judge::{self, Shortfall, Waiver};
+use crate::plan::{KnownBreach, Outcome, Report, Sources, Standing, Status};
+
+/// What a run must know of the gate that it is in.
+#[derive(Debug)]
+pub struct GateRun {
+    /// How it stands until it has ended.
+    pub standing: Standing,
+    earlier: Option<Earlier>,
+}
+
+impl Waiver for KnownBreach {
+    fn covers(&self, case: &str, stage: &str) -> bool {
+        KnownBreach::covers(self, case, stage)
+    }
+}
+
+fn waivers(known: &[KnownBreach]) -> Vec<&dyn Waiver> {
+    known.iter().map(|known| known as &dyn Waiver).collect()
+}
+
+fn unfinished(run: &str, known_breaches: Vec<KnownBreach>, sources: Sources) -> Standing {
+    let outcome = Outcome::Incomplete;
+    Standing { run: run.to_owned(), outcome, headline: None, known_breaches, sources, changes: Vec::new() }
+}
+
+pub fn outcome_of_error(error: &Error) -> Outcome {
+    if matches!(error, Error::Input(_)) { Outcome::Refused } else { Outcome::Broken }
+}
+
+/// A stored run is judged again, and stands no better than it did.
+pub fn outcome_of_stored(report: &Report) -> Outcome {
+    match &report.standing {
+        Some(standing) => judge::outcome(report, &waivers(&standing.known_breaches)).max(standing.outcome),
+        None => judge::outcome(report, &[]),
+    }
+}
+
+/// Only where the run's own headline would not say what keeps the gate from passing.
+fn headline(report: &Report, known: &[KnownBreach]) -> Option<String> {
+    match judge::shortfall(report, &waivers(known))? {
+        Shortfall::Stale(at) => Some(format!(
+            "The known breach at {} no longer happens. Remove its entry ({}).",
+            known[at].stage, known[at].reason
+        )),
+        Shortfall::Unjudged { stage, .. } if report.first_breach.is_some() => Some(format!(
+            "{} was not judged: {}. Mend the known breach, or list what it leaves unjudged as known too.",
+            stage.name,
+            stage.reason.as_deref().unwrap_or_default()
+        )),
+        Shortfall::Uncovered if report.first_breach.is_some() => {
+            Some("Every breach is known, but --require-coverage is given and modules are not covered.".into())
+        }
+        _ => None,
+    }
+}
+
+fn settle(report: &mut Report, standing: Standing, least: Outcome) {
+    let outcome = judge::outcome(report, &waivers(&standing.known_breaches)).max(least);
+    let headline = headline(report, &standing.known_breaches);
+    report.standing = Some(Standing { outcome, headline, ..standing });
+    report.mark_known();
+}
+
+/// For a run whose report lists no waivers, but whose gate recorded every breach in it as known.
+pub fn waive_recorded_breaches(report: &mut Report, run: &str, reason: &str) {
+    let mut known = Vec::new();
+    for case in &report.cases {
+        known.extend(case.stages.iter().filter(|stage| stage.status == Status::Fail).map(|stage| {
+            KnownBreach {
+                run: run.to_owned(),
+                case: Some(case.name.clone()),
+                stage: stage.name.clone(),
+                reason: reason.to_owned(),
+            }
+        }));
+    }
+    settle(report, unfinished(run, known, Sources::default()), Outcome::Known);
+}
+
+impl GateRun {
+    pub fn new(job: &Job, earlier: Option<Earlier>) -> Self {
+        // A file that cannot be read is the run's to refuse.
+        let files = job.files.iter().filter(|(_, path)| path.is_file());
+        let files = files.filter_map(|(name, path)| Some((name.clone(), digest::of_file(path).ok()?)));
+        let sources = Sources { files: files.collect(), ..job.sources.clone() };
+        Self { standing: unfinished(&job.name, job.known.clone(), sources), earlier }
+    }
+
+    /// `error` is what ended the run, if anything did.
+    pub fn review(&self, report: &mut Report, error: Option<&Error>) {
+        let changes = self.earlier.as_ref().map(|earlier| earlier.compare(report)).unwrap_or_default();
+        let standing = Standing { changes, ..self.standing.clone() };
+        settle(report, standing, error.map_or(Outcome::Pass, outcome_of_error));
+    }
+}

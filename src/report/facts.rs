@@ -1,0 +1,95 @@
+//! What is known of a breach or a run beyond its headline, as every writer words it.
+
+use super::terminal::{scientific, value};
+use crate::plan::{Breach, BreachKind, Report};
+
+/// How many items of a list are named where a reader cannot expand it.
+pub const SHORT: usize = 8;
+pub const WHOLE: usize = usize::MAX;
+
+pub type Fact = (&'static str, String);
+
+fn some(names: &[String], limit: usize) -> String {
+    let more = if names.len() > limit { format!(" and {} more", names.len() - limit) } else { String::new() };
+    format!("{}{more}", names[..names.len().min(limit)].join(", "))
+}
+
+pub fn of_breach(breach: &Breach, limit: usize) -> Vec<Fact> {
+    let mut facts = vec![("case", breach.case.clone())];
+    if let (Some(index), Some(actual), Some(reference)) = (breach.flat_index, breach.actual, breach.reference)
+    {
+        let (actual, reference) = (value(actual), value(reference));
+        let place = format!("flat index {index} at {:?}", breach.coordinates);
+        facts.push(("first bad", format!("{place}: actual {actual}, reference {reference}")));
+    }
+    facts.extend(breach.max_absolute.map(|largest| ("largest error", value(largest))));
+    facts.extend(
+        breach.mismatches.zip(breach.elements).map(|(bad, all)| ("mismatches", format!("{bad} of {all}"))),
+    );
+    facts.extend(breach.kind.map(|kind| match kind {
+        BreachKind::Function => ("kind", "a wrong function".into()),
+        BreachKind::Precision => ("kind", "too little precision".into()),
+    }));
+    facts.extend(breach.part.clone().map(|part| ("first wrong part", part)));
+    // The model itself is a module too, and its path is empty.
+    let span: Vec<&String> = breach.span.iter().filter(|module| !module.is_empty()).collect();
+    if let (false, [first, .., last]) = (breach.dump_next.is_empty(), &span[..]) {
+        facts.push(("span", format!("{} modules, from {first} to {last}", span.len())));
+    }
+    facts.extend(breach.pattern.iter().map(|finding| ("pattern", finding.clone())));
+    if !breach.cause.as_ref().is_some_and(|cause| cause.confirmed) {
+        let verdict = |holds| if holds { "fits" } else { "does not fit" };
+        facts.extend(breach.evidence.iter().map(|tried| {
+            ("tried", format!("{} ({}, {})", tried.detail, verdict(tried.holds), tried.ratio.multiple()))
+        }));
+    }
+    let dump_next: Vec<String> = breach.dump_next.iter().filter(|name| !name.is_empty()).cloned().collect();
+    facts.extend((!dump_next.is_empty()).then(|| ("dump next", some(&dump_next, limit))));
+    facts
+}
+
+/// The leading breach in full, and a line for each of up to `limit` others.
+pub fn of_breaches(report: &Report, limit: usize) -> Vec<Fact> {
+    let breached = report.breached();
+    let Some((leading, others)) = breached.split_first() else { return Vec::new() };
+    let mut facts = of_breach(leading.breach, SHORT);
+    facts.extend(others.iter().take(limit).map(|other| {
+        let label = if other.stage.known.is_some() { "known" } else { "also wrong" };
+        (label, format!("{}: {}", other.breach.case, other.headline()))
+    }));
+    if others.len() > limit {
+        facts.push(("in all", format!("{} breaches, which report.html lists", breached.len())));
+    }
+    facts
+}
+
+/// What a verdict does not say by itself, apart from its coverage.
+pub fn remarks(report: &Report) -> Vec<String> {
+    let loss = report.stages().filter_map(|stage| Some((&stage.name, stage.quantisation_loss?))).last();
+    let loss = loss.map(|(stage, loss)| {
+        format!("quantising the weights moves {stage} by {}; this does not gate", scientific(Some(loss)))
+    });
+    let misses = report
+        .stages()
+        .filter_map(|stage| {
+            Some((stage.gate.as_ref()?.reference_misses.filter(|&misses| misses > 0)?, &stage.name))
+        })
+        .max();
+    let misses = misses.map(|(misses, stage)| {
+        format!("under --atol and --rtol, the reference misses its own truth in {misses} elements of {stage}")
+    });
+    report.notes.iter().cloned().chain(loss).chain(misses).collect()
+}
+
+/// With a line for each gap in coverage. The page has lists for those.
+pub fn all_remarks(report: &Report) -> Vec<String> {
+    let coverage = &report.coverage;
+    let mut remarks = remarks(report);
+    if !coverage.uncovered.is_empty() {
+        remarks.push(format!("not covered: {}", some(&coverage.uncovered, SHORT)));
+    }
+    if !coverage.unexercised.is_empty() {
+        remarks.push(format!("the input is too small to exercise: {}", coverage.unexercised.join("; ")));
+    }
+    remarks
+}

@@ -1,0 +1,69 @@
+// What is said of the whole run: the header, and how far the verdict reaches.
+const inCase = ({ testCase }) => report.cases.length > 1 && make("span", { class: "soft" }, ` in ${testCase.name}`);
+const leadingPlace = places.find(({ testCase, stage }) => testCase.name === data.leading?.case && stage.name === data.leading.stage);
+
+function breachList() {
+  const breached = ["fail", "known"].flatMap((state) => places.filter(({ stage }) => stateOf(stage) === state));
+  const item = (place) => {
+    const { stage } = place;
+    const rest = stage.headline?.slice(stage.name.length) ?? ` ${stage.reason}`;
+    return make("li", {}, mark(stateOf(stage)), " ", linkTo(place), inCase(place), rest);
+  };
+  const total = report.cases.reduce((sum, { counts }) => sum + counts.fail + counts.known, 0);
+  const title = total > breached.length ? `The first ${breached.length} of ${total} breaches` : `${total} ${total === 1 ? "breach" : "breaches"}`;
+  const isInHeadline = total === 1 && !report.standing?.headline;
+  return total > 0 && !isInHeadline && figure(title, make("ul", { class: "breaches" }, breached.map(item)));
+}
+
+function leftOutNote({ drawings, figures, stages }) {
+  const parts = [drawings && counted(drawings, "drawing"), figures && `the figures of ${counted(figures, "stage")}`, stages && `${counted(stages, "stage")} altogether`];
+  return `to stay under 5 MB this page leaves out ${parts.filter(Boolean).join(", ")}, starting with what is furthest from a limit. report.json has them all`;
+}
+
+function header() {
+  const { standing } = report;
+  const remarks = nodesOf([data.remarks, data.left_out && leftOutNote(data.left_out)]);
+  const back = indexAddress && [make("a", { href: indexAddress }, "← Index of all runs"), " · "];
+  return make("header", {},
+    make("p", { class: "soft" }, back, `parity · ${standing ? `${standing.run} · ` : ""}${report.title}`),
+    make("h1", {}, badge(data.state), " ", data.finding, " ", make("span", { class: "reach" }, `[${data.reach}]`)),
+    make("pre", { "aria-label": "The command that repeats this run" }, report.command),
+    leadingPlace && !standing?.headline && facts(leadingPlace.stage.facts),
+    breachList(),
+    standing?.changes.length > 0 && figure("Since the baseline", list(standing.changes)),
+    remarks.map((remark) => make("p", { class: "soft" }, "Note: ", foldedText(remark))));
+}
+
+function nearest() {
+  const item = (place) => [make("b", {}, place.stage.deciding.text), " ", linkTo(place), inCase(place), make("span", { class: "soft" }, `, ${place.stage.deciding.statistic}`)];
+  const content = nearestFirst.length ? list(nearestFirst, item) : make("p", {}, "No stage that passed has any error.");
+  return figure(data.state === "pass" ? "Nearest to a limit" : "Nearest to a limit, of what passed", content);
+}
+
+function coverage() {
+  const judged = report.cases.reduce((sum, { counts }) => sum + counts.pass + counts.fail + counts.known, 0);
+  const modules = [...new Set(places.flatMap(({ stage }) => (stage.status === "not_run" ? [] : (stage.modules ?? []))))];
+  const sentence = `${counted(judged, "stage")} of ${counted(report.cases.length, "case")} ${judged === 1 ? "was" : "were"} judged${modules.length ? ", which answer for:" : "."}`;
+  return figure("Covered", make("p", {}, sentence), modules.length > 0 && list(modules));
+}
+
+function overview() {
+  const listed = (title, items, draw) => items?.length > 0 && figure(title, list(items, draw));
+  const fault = ({ detail, stages }) => [detail, make("span", { class: "soft" }, ` in ${counted(stages, "stage")}`)];
+  const knownBreach = ({ stage, case: caseName, reason }) => `${stage}${caseName ? ` in ${caseName}` : ""}: ${reason}`;
+  return make("div", { class: "overview", role: "region", "aria-label": "What the verdict rests on" },
+    nearest(),
+    coverage(),
+    listed("Not covered", report.uncovered),
+    listed("Taken on trust", report.trusted) || figure("Taken on trust", make("p", {}, "Nothing.")),
+    listed("The input is too small to exercise", report.unexercised),
+    listed("Ruled out below the noise floor", report.below_floor?.ruled_out, fault),
+    listed("Too small to test on this input", report.below_floor?.too_small, fault),
+    listed("Listed as known", report.standing?.known_breaches, knownBreach));
+}
+
+function provenance(value) {
+  if (value === null || typeof value !== "object") return String(value);
+  if (Array.isArray(value)) return value.map((item) => (typeof item === "object" ? JSON.stringify(item) : item)).join(" ");
+  return facts(Object.entries(value).map(([key, inner]) => [key, provenance(inner)]));
+}
