@@ -1,11 +1,13 @@
 """The server under what evaluation clients send, with transformers' `generate` as the reference."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import shutil
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -13,7 +15,7 @@ import pytest
 import torch
 import transformers
 
-from helpers import ROOT
+from helpers import ROOT, wait_for
 from test_serve import Server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -200,3 +202,31 @@ def test_half_a_header_does_not_hold_up_the_drain(reference):
         os.kill(server.running.process.pid, signal.SIGTERM)
         assert list(last)[-1].choices[0].finish_reason == "length"
         assert server.running.wait(120).code == 0
+
+
+def test_a_new_size_compiles_beside_the_running_requests(reference, own_cache, tmp_path):
+    # The server finds its compiler by asking Python, and this one's compiler waits while `hold` exists.
+    installed = importlib.metadata.distribution("iree-base-compiler")
+    compiler = installed.locate_file("iree/compiler/_mlir_libs/iree-compile")
+    waiting = f'while [ -e "{tmp_path}/hold" ]; do touch "{tmp_path}/held"; sleep 0.1; done'
+    scripts = {
+        "python": f'echo {installed.version}; echo "{tmp_path}"',
+        "iree-compile": f'{waiting}; exec "{compiler}" "$@"',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    words = ("--model", reference.folder, "--unqualified", "--context", 256)
+    server = Server(*words, env=own_cache | {"PARITY_PYTHON": str(tmp_path / "python")})
+    with ThreadPoolExecutor(1) as other, contextlib.closing(server):
+        alone = server.ask(max_tokens=4).choices
+        (tmp_path / "cache/parity/programs").unlink()
+        (tmp_path / "hold").touch()
+        try:
+            longer = other.submit(server.ask, "\x01" * 100, max_tokens=1)
+            wait_for((tmp_path / "held").exists)
+            assert (server.ask(max_tokens=4, timeout=120).choices, longer.done()) == (alone, False)
+        finally:
+            (tmp_path / "hold").unlink()
+        assert longer.result().usage.completion_tokens == 1

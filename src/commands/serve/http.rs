@@ -203,7 +203,7 @@ async fn complete(State(service): State<Arc<Service>>, body: Body) -> Result<Res
     };
     let answer = Answer::new(&prepared.ids, &service.end_tokens, preferences, stop);
     let (reply, mut arriving) = mpsc::unbounded_channel();
-    service.queue.jobs.send(Job { prepared, answer, reply, ticket }).map_err(|_| engine_lost())?;
+    service.queue.submit(Job { prepared, answer, reply, ticket })?;
     // The status waits for the first token, since a damaged picture shows only when it is decoded.
     let first = arriving.recv().await.ok_or_else(engine_lost)??;
     if is_streamed {

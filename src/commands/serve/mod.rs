@@ -2,6 +2,7 @@
 
 mod answer;
 mod choice;
+mod compile;
 pub mod generate;
 mod guard;
 mod http;

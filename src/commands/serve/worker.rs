@@ -8,9 +8,11 @@ use std::thread::JoinHandle;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::answer::{Answer, Piece};
+use super::compile::compile;
 use crate::commands::process::end_if_weights_changed;
 use crate::error::{Error, Result};
 use crate::plan::{Flow, Halt, Holds, RequestId, StageOutput, StageSink};
+use crate::ports::iree::ahead::Precompiler;
 use crate::ports::iree::decoder::CacheShape;
 use crate::ports::iree::engine::{Engine, Output};
 use crate::ports::iree::runtime::Target;
@@ -32,7 +34,9 @@ pub struct Job {
 }
 
 pub struct Queue {
-    pub jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<Job>,
+    model: Arc<Model>,
+    precompiler: Precompiler,
     waiting: Arc<AtomicUsize>,
     active: Arc<AtomicUsize>,
 }
@@ -48,6 +52,17 @@ impl Queue {
     pub fn ticket(&self, limit: usize, slots: usize) -> Option<Ticket> {
         let (ahead, ticket) = (self.waiting.fetch_add(1, Ordering::SeqCst), Ticket(self.waiting.clone()));
         (ahead + self.active() < limit + slots).then_some(ticket)
+    }
+
+    /// The job keeps its ticket while it compiles, so the queue's limit bounds these threads too.
+    pub fn submit(&self, job: Job) -> Result<()> {
+        let (jobs, model, precompiler) = (self.jobs.clone(), self.model.clone(), self.precompiler.clone());
+        let work = move || match compile(&precompiler, &model, &job.prepared, || !job.reply.is_closed()) {
+            Ok(()) => drop(jobs.send(job)),
+            Err(error) => drop(job.reply.send(Err(error))),
+        };
+        let started = std::thread::Builder::new().spawn(work);
+        started.map(drop).map_err(|cause| Error::Environment(format!("cannot start a thread: {cause}.")))
     }
 
     pub fn waiting(&self) -> usize {
@@ -132,22 +147,31 @@ pub fn start(
     verified: Verified,
 ) -> Result<(Queue, JoinHandle<()>)> {
     let ((jobs, arrivals), (report_start, started)) = (mpsc::channel(), mpsc::channel());
-    let queue = Queue { jobs, waiting: Arc::default(), active: Arc::default() };
-    let active = queue.active.clone();
+    let active = Arc::<AtomicUsize>::default();
+    let (engines_model, engines_count) = (model.clone(), active.clone());
     let thread = std::thread::spawn(move || {
+        let (model, active) = (engines_model, engines_count);
         match Engine::new(&model, target, shape, Box::new(|title| tell(format!("compiling {title}")))) {
             Err(error) => drop(report_start.send(Err(error))),
             Ok(engine) => {
                 let mut worker =
                     Worker { engine, clients: Clients::default(), next_request: 0, active, verified };
                 worker.warn_of(vec![shape.bucket()]);
-                let _ = report_start.send(Ok(()));
+                let _ = report_start.send(Ok(worker.engine.precompiler()));
                 worker.work(&arrivals);
             }
         }
     });
-    started.recv().unwrap_or_else(|_| Err(Error::Environment("the engine did not start.".into())))?;
-    Ok((queue, thread))
+    let precompiler =
+        started.recv().unwrap_or_else(|_| Err(Error::Environment("the engine did not start.".into())))?;
+    Ok((Queue { jobs, model, precompiler, waiting: Arc::default(), active }, thread))
+}
+
+/// Even after a panic, so that a drain does not wait for requests that nobody will answer.
+impl Drop for Worker<'_> {
+    fn drop(&mut self) {
+        self.active.store(0, Ordering::SeqCst);
+    }
 }
 
 impl Worker<'_> {
