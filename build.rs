@@ -27,12 +27,12 @@ fn harness() {
     let is_oracle = |requirement: &&str| {
         ["torch", "transformers"]
             .iter()
-            .any(|name| requirement.starts_with(name) && requirement.contains("=="))
+            .any(|name| requirement.starts_with(name) && requirement.contains(">="))
     };
-    println!(
-        "cargo:rustc-env=PARITY_ORACLE_REQUIREMENTS={}",
-        project.split('"').filter(is_oracle).collect::<Vec<_>>().join(" ")
-    );
+    // The hint is pasted into a shell, which would take `<` and `>` for redirections.
+    let quoted: Vec<String> =
+        project.split('"').filter(is_oracle).map(|range| format!("'{range}'")).collect();
+    println!("cargo:rustc-env=PARITY_ORACLE_REQUIREMENTS={}", quoted.join(" "));
 }
 
 /// Equal for two builds of the same sources by the same compiler, wherever they were made.
