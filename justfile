@@ -65,9 +65,21 @@ bench *arguments: build
 qualify-published *arguments: build
     python tools/qualify_published.py "$@"
 
-# Install from a wheel and from git, and run each outside the checkout
-check-install:
-    python tools/check_install.py
+# Install the recorder alone, the wheel and the git URL, and run each outside the checkout; --only PART picks one
+check-install *arguments:
+    python tools/check_install.py "$@"
+
+# Test on the oldest versions that pyproject.toml allows
+check-oldest: build
+    uv venv --quiet --allow-existing --python python target/oldest
+    UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python --resolution lowest-direct -r pyproject.toml
+    UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python pytest
+    target/oldest/bin/python -m pytest tests/test_goldens.py::test_this_machines_oracle_agrees_with_the_goldens \
+        tests/test_pictures.py tests/test_check.py tests/released/test_stored_files.py
+
+# Run a small task through lm-evaluation-harness, against the server on loopback
+lm-eval *arguments: build
+    python tools/lm_eval_check.py "$@"
 
 # Fuzz the file parsers; needs `cargo install cargo-fuzz`
 fuzz seconds="120":
