@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 ROOT = Path(__file__).parent.parent
 BINARY = ROOT / "target/release/parity"
 PICTURES = ROOT / "fixtures/pictures"
-FAMILIES = ["qwen2_5_vl", "qwen2_vl", "youtu_vl", "llava", "smolvlm", "qwen2", "llama", "youtu"]
+FAMILIES = ["qwen2_5_vl", "qwen2_vl", "qwen3_vl", "youtu_vl", "llava", "smolvlm", "qwen2", "qwen3", "llama", "youtu"]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

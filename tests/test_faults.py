@@ -11,6 +11,7 @@ FAULTS = {
     "qwen2_5_vl": "exif-ignored channel-order resize-rounding resize-filter normalise-constants patch-row-order"
     " full-attention-everywhere window-attention-everywhere images-not-isolated frames-not-isolated window-restore"
     " mask-from-positions mrope-delta-lost mrope-delta-shared",
+    "qwen3_vl": "position-table deepstack-dropped deepstack-layer mrope-sections qk-norm-skipped",
     "youtu_vl": "patch-channel-order extra-projection position-routing window-restore",
     "llava": "class-token feature-layer extra-norm",
     "smolvlm": "placeholder-count",
@@ -26,7 +27,7 @@ UNNAMED = {"extra-projection"}
 def test_the_table_above_has_every_fault(parity):
     listed = json.loads(parity("faults", "--json").stdout)
     assert {fault["name"] for fault in listed} == set(" ".join(FAULTS.values()).split())
-    assert len(listed) == 37
+    assert len(listed) == 42
     assert [family["name"] for family in json.loads(parity("families", "--json").stdout)] == FAMILIES
 
 

@@ -61,6 +61,12 @@ def test_qwen(parity, tmp_path, checkpoint, family, geometry):
     assert floor(parity, "--model", folder)["floor"] == 1280
 
 
+def test_qwen3_vl(parity, tmp_path):
+    images = [f"--image={save_texture(tmp_path / f'{size[0]}.bmp', *size)}" for size in ((224, 224), (768, 1024))]
+    answer = floor(parity, "--family", "qwen3_vl", "--geometry", "qwen3-vl-2b", *images)
+    assert [answer["floor"], *(image["tokens"] for image in answer["images"])] == [16384, 64, 768]
+
+
 def test_molmo2s_floor_is_the_worst_that_transformers_gives(parity, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "molmo2"}')
     processor = transformers.Molmo2ImageProcessor()

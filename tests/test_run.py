@@ -66,7 +66,7 @@ def test_every_family_passes_its_whole_case_list_with_exact_tokens(parity, famil
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_passes_in_16_bits(parity, family, dtype):
-    case = "two_images" if family in FAMILIES[:5] else "text_only"
+    case = "two_images" if family in FAMILIES[:6] else "text_only"
     result = parity("run", *shallow(family), "--case", case, "--dtype", dtype, "--keep-tensors")
     assert_passes(result)
     assert kept(result, "text.layer.0", case)["actual"].dtype == {"bf16": torch.bfloat16, "f16": torch.float16}[dtype]

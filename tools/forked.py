@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MODELS = ["qwen2_5_vl", "qwen2_vl", "qwen2", "llama", "llava", "idefics3", "youtu", "clip", "siglip", "siglip2"]
+MODELS = ["qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen2", "qwen3", "llama", "llava", "idefics3", "youtu"]
+MODELS += ["clip", "siglip", "siglip2"]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

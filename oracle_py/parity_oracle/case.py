@@ -127,6 +127,8 @@ class CaseScript:
                 Tap(Stage(holds, at, index), "", select, view=NewCacheRows(length), depends=TEXT_PLANS)
                 for holds, select in ((Holds.CACHED_KEY, "keys"), (Holds.CACHED_VALUE, "values"))
             ]
+            if index == 0 and self.media:
+                step.taps += family.taps_after_layer(at)
         step.taps.append(Tap(Stage(Holds.LOGITS, step=index), family.head, view=LastRow(), substitute=False))
         return step
 

@@ -16,6 +16,7 @@ class Holds(StrEnum):
     VISION_ROPE = auto()
     VISION_EMBED = auto()
     VISION_LAYER = auto()
+    DEEPSTACK_FEATURE = auto()
     VISION_NORM = auto()
     MERGER = auto()
     FEATURES = auto()
@@ -23,6 +24,7 @@ class Holds(StrEnum):
     LAYER = auto()
     CACHED_KEY = auto()
     CACHED_VALUE = auto()
+    DEEPSTACK_SUM = auto()
     LOGITS = auto()
     # A tensor that keeps the name that its trace gives it.
     NAMED = auto()

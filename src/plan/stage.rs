@@ -41,6 +41,10 @@ pub enum Holds {
     VisionLayer {
         index: usize,
     },
+    /// What a merger makes of one of the tower's inner layers.
+    DeepstackFeature {
+        index: usize,
+    },
     VisionNorm,
     Merger,
     Features,
@@ -52,6 +56,10 @@ pub enum Holds {
         index: usize,
     },
     CachedValue {
+        index: usize,
+    },
+    /// A decoder layer's output, with the deepstack feature of the same index added.
+    DeepstackSum {
         index: usize,
     },
     Logits,
@@ -136,7 +144,14 @@ impl Holds {
         use Holds::*;
         matches!(
             self,
-            Patches | VisionRope | VisionEmbed | VisionLayer { .. } | VisionNorm | Merger | Features
+            Patches
+                | VisionRope
+                | VisionEmbed
+                | VisionLayer { .. }
+                | DeepstackFeature { .. }
+                | VisionNorm
+                | Merger
+                | Features
         )
     }
 
@@ -164,7 +179,8 @@ impl Holds {
         let tower = [VisionRope, VisionEmbed, VisionLayer { index }, VisionNorm, Merger, Features];
         let decoder =
             [Embeddings, Layer { index }, CachedKey { index }, CachedValue { index }, Logits, Tokens];
-        before_the_model.into_iter().chain(tower).chain(decoder)
+        let deepstack = [DeepstackFeature { index }, DeepstackSum { index }];
+        before_the_model.into_iter().chain(tower).chain(decoder).chain(deepstack)
     }
 }
 
@@ -202,6 +218,7 @@ impl fmt::Display for StageId {
             Holds::VisionRope => f.write_str("vision.rope"),
             Holds::VisionEmbed => f.write_str("vision.embed"),
             Holds::VisionLayer { index } => write!(f, "vision.layer.{index}"),
+            Holds::DeepstackFeature { index } => write!(f, "vision.deepstack.{index}"),
             Holds::VisionNorm => f.write_str("vision.norm"),
             Holds::Merger => f.write_str("vision.merger"),
             Holds::Features => f.write_str("vision.features"),
@@ -210,6 +227,7 @@ impl fmt::Display for StageId {
             Holds::Layer { index } => write!(f, "text.layer.{index}"),
             Holds::CachedKey { index } => write!(f, "kv.{index}.key"),
             Holds::CachedValue { index } => write!(f, "kv.{index}.value"),
+            Holds::DeepstackSum { index } => write!(f, "text.deepstack.{index}"),
             Holds::Logits => f.write_str("logits"),
             Holds::Tokens => f.write_str("tokens"),
             Holds::Named { name, .. } => f.write_str(name),

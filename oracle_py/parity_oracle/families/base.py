@@ -65,6 +65,10 @@ class Family:
     def vision_taps(self, inputs: dict[str, Any]) -> list[Tap]:
         raise TypeError("a text-only model has no vision stages")
 
+    def taps_after_layer(self, layer: int) -> list[Tap]:
+        """The stages between a decoder layer and the next, in a prompt that has pictures."""
+        return []
+
     def depth(self, layers: str) -> int:
         return len(self.oracle.modules[layers])
 

@@ -16,6 +16,7 @@ use crate::tensor::Tensor;
 pub struct Medium {
     files: Vec<(Picture, Header)>,
     is_video: bool,
+    frames: usize,
     pub layout: Layout,
     pub grid: Grid,
 }
@@ -40,6 +41,7 @@ impl Medium {
         Ok(Self {
             files: vec![(picture.clone(), header)],
             is_video: false,
+            frames: 1,
             grid: vision.grid(&layout),
             layout,
         })
@@ -65,9 +67,11 @@ impl Medium {
                 limits::VIDEO_FRAMES
             );
         }
+        let mut processor = processor.clone();
+        processor.sizing = processor.sizing.for_frames(frames).unwrap_or(processor.sizing);
         let layout = processor.layout(header.size).map_err(|error| error.about(&first.name))?;
         let grid = Grid { frames: frames.div_ceil(frames_per_patch), ..vision.grid(&layout) };
-        Ok(Self { files, is_video: true, layout, grid })
+        Ok(Self { files, is_video: true, frames, layout, grid })
     }
 
     pub fn processor<'v>(&self, vision: &'v Vision) -> &'v Processor {
@@ -128,8 +132,19 @@ impl Model {
             }
             let grids: Vec<Grid> = media.iter().map(|medium| medium.grid).collect();
             plan = (!grids.is_empty()).then(|| Plan::new(&vision.tower, &grids)).transpose()?;
-            token_grids = grids.iter().flat_map(|&grid| vision.token_grids(grid)).collect();
-            prompt = expand(&prompt, &self.placeholder(token)?, vision, &media)?;
+            let placeholder = self.placeholder(token)?;
+            check_placeholders(&prompt, &placeholder, media.len())?;
+            let captions = vision.video.as_ref().and_then(|input| input.captions.as_ref());
+            if let Some((captions, video)) = captions.zip(request.video.as_ref()) {
+                // Each patch in time is placed as a picture would be.
+                let run = vision.token_grids(Grid { frames: 1, ..grids[0] })[0];
+                token_grids = vec![run; grids[0].frames];
+                prompt = captions.write(&prompt, &placeholder, media[0].frames, video.fps);
+                prompt = prompt.replace(&placeholder, &placeholder.repeat(run.count()));
+            } else {
+                token_grids = grids.iter().flat_map(|&grid| vision.token_grids(grid)).collect();
+                prompt = expand(&prompt, &placeholder, vision, &media);
+            }
             feature_token = Some(token);
         }
 
@@ -203,24 +218,27 @@ impl Model {
                     Ok(vec![Medium::video(vision, &input.processor, input.frames_per_patch, video)?])
                 }
                 None => refuse!(
-                    "this {family} checkpoint takes no video. Video needs qwen2_5_vl or qwen2_vl, with a video processor that fits the tower."
+                    "this {family} checkpoint takes no video. Video needs a family that has it (`parity families`), and a video processor that fits the tower."
                 ),
             },
         }
     }
 }
 
-/// Each medium's one placeholder becomes exactly as many as it has features.
-fn expand(prompt: &str, placeholder: &str, vision: &Vision, media: &[Medium]) -> Result<String> {
-    let pieces: Vec<&str> = prompt.split(placeholder).collect();
-    if pieces.len() != media.len() + 1 {
+fn check_placeholders(prompt: &str, placeholder: &str, media: usize) -> Result<()> {
+    let found = prompt.matches(placeholder).count();
+    if found != media {
         refuse!(
-            "the prompt has {} `{placeholder}` placeholders for {} pictures or videos. Each needs exactly one, which \
-             the chat template supplies: remove any from the text.",
-            pieces.len() - 1,
-            media.len()
+            "the prompt has {found} `{placeholder}` placeholders for {media} pictures or videos. Each needs exactly one, \
+             which the chat template supplies: remove any from the text."
         );
     }
+    Ok(())
+}
+
+/// Each medium's one placeholder becomes exactly as many as it has features.
+fn expand(prompt: &str, placeholder: &str, vision: &Vision, media: &[Medium]) -> String {
+    let pieces: Vec<&str> = prompt.split(placeholder).collect();
     let mut expanded = pieces[0].to_owned();
     for (medium, piece) in media.iter().zip(&pieces[1..]) {
         let runs = vision.token_grids(medium.grid);
@@ -229,5 +247,5 @@ fn expand(prompt: &str, placeholder: &str, vision: &Vision, media: &[Medium]) ->
         expanded += &medium.processor(vision).sizing.expansion(&medium.layout, &view);
         expanded += piece;
     }
-    Ok(expanded)
+    expanded
 }

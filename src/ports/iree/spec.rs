@@ -1,5 +1,8 @@
 //! A model as plain data. Everything that differs between families is a value here.
 
+use std::fmt::Debug;
+use std::sync::Arc;
+
 use super::blocks::Accumulators;
 use super::decoder::Decoder;
 use super::decoder::positions::{Causality, Routing};
@@ -38,6 +41,14 @@ pub struct VideoInput {
     pub frames_per_patch: usize,
     /// Where set, positions follow the clock. Otherwise they count patches in time.
     pub positions_per_second: Option<f32>,
+    /// Without them, a video is one run of placeholders.
+    pub captions: Option<Arc<dyn Captions>>,
+}
+
+/// The text that a family writes between a video's frames.
+pub trait Captions: Debug + Send + Sync {
+    /// The prompt with the video's one placeholder turned into one for each patch in time.
+    fn write(&self, prompt: &str, placeholder: &str, frames: usize, fps: f64) -> String;
 }
 
 /// What a user may set that the checkpoint's files do not say.

@@ -7,7 +7,7 @@ mod rope;
 
 pub use attention::Attention;
 pub use layers::{Activation, Linear, Mlp, Norm, NormKind};
-pub use rope::{Pairing, Rope, RopeScaling, RopeTable};
+pub use rope::{Frequencies, Pairing, Rope, RopeScaling, RopeTable};
 
 use super::hlo::{Graph, Source, Tile, Type, Value};
 use crate::tensor::DType;

@@ -21,6 +21,17 @@ pub enum Pairing {
     None,
 }
 
+/// How several position axes share out the frequencies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Frequencies {
+    /// Each axis has the next run of them.
+    InRuns,
+    /// Each axis has a run that starts again from the highest, as in the vision towers.
+    Restarted,
+    /// The axes take turns. The first stands in for any whose count is used up.
+    InTurn,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum RopeScaling {
     None,
@@ -41,8 +52,7 @@ pub struct Rope {
     pub theta: f64,
     /// How many frequencies each position axis drives.
     pub sections: Vec<usize>,
-    /// Whether every axis starts again from the highest frequency, as in the vision towers.
-    pub axial: bool,
+    pub sharing: Frequencies,
     pub scaling: RopeScaling,
     pub pairing: Pairing,
     /// The type that positions and frequencies are held in.
@@ -74,7 +84,7 @@ impl Rope {
         Self {
             theta,
             sections,
-            axial: false,
+            sharing: Frequencies::InRuns,
             scaling: RopeScaling::None,
             pairing: Pairing::HalfSplit,
             precision: DType::F32,
@@ -85,10 +95,36 @@ impl Rope {
         self.sections.iter().sum()
     }
 
+    /// Shares the frequencies in turn between time, rows and columns. The last two get at most these counts.
+    pub fn interleave(&mut self, rows: usize, columns: usize) {
+        let all = self.frequency_count();
+        let (rows, columns) = (rows.min((all + 1) / 3), columns.min(all / 3));
+        self.sections = vec![all - rows - columns, rows, columns];
+        self.sharing = Frequencies::InTurn;
+    }
+
+    /// `[rows, frequencies]`: the position that each frequency turns with.
+    fn columns<'g>(&self, positions: Value<'g>) -> Value<'g> {
+        let (axes, rows, all) = (self.sections.len(), positions.dim(1), self.frequency_count());
+        let spread = |axis: usize, count: usize| {
+            positions.slice(0, axis..axis + 1).reshape(&[rows, 1]).expand(&[rows, count])
+        };
+        if self.sharing != Frequencies::InTurn {
+            let runs = self.sections.iter().enumerate().map(|(axis, &count)| spread(axis, count));
+            return runs.reduce(Value::beside).unwrap_or(positions);
+        }
+        let owner = |at: usize| if at / axes < self.sections[at % axes] { at % axes } else { 0 };
+        let of_axis = |axis: usize| {
+            let owned: Vec<f32> = (0..all).map(|at| f32::from(owner(at) == axis)).collect();
+            spread(axis, all).to(DType::F32) * positions.graph().vector(&owned)
+        };
+        (1..axes).map(of_axis).fold(of_axis(0), |sum, term| sum + term)
+    }
+
     /// Rounded to f32 step by step, since that is what the published models were trained with.
     fn frequencies(&self) -> Vec<f32> {
         let ladder = |count: usize| (0..count).map(move |step| step as f32 / count as f32);
-        let exponents: Vec<f32> = match self.axial {
+        let exponents: Vec<f32> = match self.sharing == Frequencies::Restarted {
             true => self.sections.iter().flat_map(|&count| ladder(count)).collect(),
             false => ladder(self.frequency_count()).collect(),
         };
@@ -100,13 +136,8 @@ impl Rope {
 
     /// `positions` is `[axes, rows]`. The table is f32.
     pub fn table<'g>(&self, positions: Value<'g>) -> RopeTable<'g> {
-        let rows = positions.dim(1);
         let held = |x: Value<'g>| x.to(DType::F32).to(self.precision).wide();
-        let spread = |(axis, &count): (usize, &usize)| {
-            positions.slice(0, axis..axis + 1).reshape(&[rows, 1]).expand(&[rows, count])
-        };
-        let columns = self.sections.iter().enumerate().map(spread).reduce(Value::beside).unwrap_or(positions);
-        let angles = held(columns) * held(positions.graph().vector(&self.frequencies()));
+        let angles = held(self.columns(positions)) * held(positions.graph().vector(&self.frequencies()));
         // IREE's sine and cosine lose digits as the angle grows, so whole turns are taken off first.
         let turns = (angles / f64::from(TAU)).floor();
         let angles = TURN_IN_PARTS.into_iter().fold(angles, |rest, part| rest - turns * part);

@@ -188,7 +188,11 @@ impl Decoder {
             [("q", &grouped.query), ("k", &grouped.key), ("v", &grouped.value)].map(|(name, linear)| {
                 b.part(name, linear.apply(b, x)).reshape(&[x.dim(0), linear.outputs() / head, head])
             });
-        let [query, key] = self.rotate(b, [query, key], table);
+        let normed = match &grouped.head_norms {
+            Some([of_query, of_key]) => [of_query.apply(b, query), of_key.apply(b, key)],
+            None => [query, key],
+        };
+        let [query, key] = self.rotate(b, normed, table);
         Projected { query, cached: [key, value] }
     }
 

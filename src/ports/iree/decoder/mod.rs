@@ -27,6 +27,8 @@ pub struct Grouped {
     pub query: Linear,
     pub key: Linear,
     pub value: Linear,
+    /// On each head of the query and of the key, before they turn.
+    pub head_norms: Option<[Norm; 2]>,
 }
 
 /// DeepSeek-style MLA. The cache holds one latent and one rotated key for all heads.
@@ -158,6 +160,7 @@ impl Decoder {
             query: linear("q", heads),
             key: linear("k", kv_heads),
             value: linear("v", kv_heads),
+            head_norms: None,
         };
         let projection = Linear::new("self_attn.o_proj", heads * head, width, biases[1]);
         Self::around(

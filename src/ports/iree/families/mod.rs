@@ -2,6 +2,7 @@
 
 pub mod llava;
 pub mod qwen;
+pub mod qwen3;
 mod smolvlm;
 mod text;
 pub mod youtu;
@@ -38,13 +39,15 @@ pub struct Family {
     pub checked_on: Option<&'static str>,
 }
 
-pub const FAMILIES: [&Family; 8] = [
+pub const FAMILIES: [&Family; 10] = [
     &qwen::QWEN2_5_VL,
     &qwen::QWEN2_VL,
+    &qwen3::QWEN3_VL,
     &youtu::YOUTU_VL,
     &llava::LLAVA,
     &smolvlm::SMOLVLM,
     &text::QWEN2,
+    &qwen3::QWEN3,
     &text::LLAMA,
     &youtu::YOUTU,
 ];
@@ -75,6 +78,7 @@ impl Family {
         let known = FAMILIES.map(|family| family.model_type).join(", ");
         let problem = match model_type.as_str() {
             "llava_next" => "its anyres tiling is not ported".to_owned(),
+            "qwen3_vl_moe" | "qwen3_moe" => "its mixture of experts is not ported".to_owned(),
             _ => format!("there are built-in ports for {known} only"),
         };
         let found = FAMILIES.into_iter().find(|family| family.model_type == model_type);

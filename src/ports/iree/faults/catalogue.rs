@@ -4,7 +4,7 @@ use ndarray::Array2;
 
 use super::{Earlier, Effect, Fault, Kind, steps};
 use crate::plan::Holds;
-use crate::ports::iree::blocks::{Accumulator, Activation, Norm, Pairing};
+use crate::ports::iree::blocks::{Accumulator, Activation, Frequencies, Norm, Pairing};
 use crate::ports::iree::decoder::positions::{Causality, Routing};
 use crate::ports::iree::decoder::{EMBEDDING, Mixer, Sharing};
 use crate::ports::iree::families::llava;
@@ -16,6 +16,7 @@ use crate::tensor::{DType, Tensor};
 const RESIZED: &str = "image.*.resized";
 const FIRST_TEXT: &str = "text.layer.0";
 const FIRST_VISION: &str = "vision.layer.0";
+const FIRST_SUM: &str = "text.deepstack.0";
 const DECODE: &str = "decode.*";
 
 const fn fault(
@@ -46,7 +47,7 @@ const fn slot(fault: Fault) -> Fault {
 use Effect::{Decode, Edit, Output};
 
 #[rustfmt::skip]
-pub static FAULTS: [Fault; 37] = [
+pub static FAULTS: [Fault; 42] = [
     fault("exif-ignored", "the orientation tag is not applied",
         |spec| at(spec.vision.is_some(), RESIZED), Edit(|spec| processors(spec, |images| images.apply_exif = false))),
     fault("channel-order", "BGR for RGB",
@@ -103,6 +104,18 @@ pub static FAULTS: [Fault; 37] = [
     fault("feature-layer", "the features come from the layer before the right one",
         |spec| at(tower(spec)?.merger.sources.iter().any(|&state| state > 0), "vision.merger"),
         Edit(steps::merge_earlier_states)),
+    fault("position-table", "the position table is resized with its edges aligned, not its corners",
+        |spec| at(steps::position_table(spec).is_some(), "vision.embed"), Edit(steps::align_table_at_edges)),
+    fault("deepstack-dropped", "the first deepstack feature is not added",
+        |spec| at(steps::adds_feature(spec, 0), FIRST_SUM),
+        Output(|holds| *holds == Holds::DeepstackSum { index: 0 }, |_, earlier, _| earlier[&Holds::Layer { index: 0 }].clone())),
+    fault("deepstack-layer", "the first two deepstack features are each added at the other's layer",
+        |spec| at(steps::adds_feature(spec, 1), FIRST_SUM), Edit(steps::swap_features)),
+    fault("mrope-sections", "each M-RoPE axis has one run of frequencies, where the axes should take turns",
+        |spec| at(spec.decoder.rope.sharing == Frequencies::InTurn, FIRST_TEXT), Edit(|spec| spec.decoder.rope.sharing = Frequencies::InRuns)),
+    fault("qk-norm-skipped", "queries and keys are not normalised",
+        |spec| at(matches!(&spec.decoder.mixer, Mixer::Grouped(grouped) if grouped.head_norms.is_some()), FIRST_TEXT),
+        Edit(|spec| if let Mixer::Grouped(grouped) = &mut spec.decoder.mixer { grouped.head_norms = None })),
     fault("extra-norm", "the tower's last norm is applied to the features",
         |spec| at(!tower(spec)?.merger.sources.is_empty(), "vision.merger"),
         Edit(|spec| edit_tower(spec, |tower| tower.merger.norm = Some(llava::unused_norm(tower))))),

@@ -1,11 +1,13 @@
 //! The faults that edit a model's list of steps.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::plan::Holds;
 use crate::ports::iree::Spec;
 use crate::ports::iree::blocks::Builder;
 use crate::ports::iree::decoder::Decoder;
+use crate::ports::iree::families::qwen3::position_table::{Alignment, PositionedEmbedding};
 use crate::ports::iree::forward::{DecoderBlock, DecoderLayer, DecoderSizes, Phase};
 use crate::ports::iree::hlo::Value;
 
@@ -47,5 +49,33 @@ impl DecoderBlock for Forgetful {
 
     fn cache_layer(&self) -> Option<usize> {
         self.0.cache_layer()
+    }
+}
+
+/// Whether the decoder adds a deepstack feature after this layer.
+pub fn adds_feature(spec: &Spec, index: usize) -> bool {
+    spec.forward.decoder.iter().any(|step| step.holds == Holds::DeepstackSum { index })
+}
+
+/// The first two features trade places.
+pub fn swap_features(spec: &mut Spec) {
+    for (_, read) in spec.forward.decoder.iter_mut().flat_map(|step| &mut step.reads) {
+        if let Holds::DeepstackFeature { index: index @ (0 | 1) } = read {
+            *index = 1 - *index;
+        }
+    }
+}
+
+/// The step that resizes a position table, and its block.
+pub fn position_table(spec: &Spec) -> Option<(usize, &PositionedEmbedding)> {
+    let mut blocks = spec.forward.tower.iter().map(|step| &*step.block as &dyn Any).enumerate();
+    blocks.find_map(|(step, block)| Some((step, block.downcast_ref()?)))
+}
+
+pub fn align_table_at_edges(spec: &mut Spec) {
+    if let Some((step, sound)) = position_table(spec) {
+        let mut block = sound.clone();
+        block.alignment = Alignment::Edges;
+        spec.forward.tower[step].block = Arc::new(block);
     }
 }

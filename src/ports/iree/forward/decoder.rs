@@ -17,7 +17,7 @@ impl Forward {
 }
 
 /// `text`, with the row of each picture token replaced by `placed` of the input `features`.
-fn at_features<'g>(
+pub fn at_features<'g>(
     b: Builder<'g>,
     sizes: DecoderSizes,
     text: Value<'g>,

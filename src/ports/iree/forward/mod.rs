@@ -8,8 +8,8 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-pub use decoder::DecoderLayer;
-use tower::PatchEmbedding;
+pub use decoder::{DecoderLayer, at_features};
+pub use tower::PatchEmbedding;
 
 use super::Spec;
 use super::blocks::Builder;

@@ -92,6 +92,11 @@ pub trait Sizing: Debug + Send + Sync {
         None
     }
 
+    /// The rule for a video of this many frames, where that matters.
+    fn for_frames(&self, _frames: usize) -> Option<Arc<dyn Sizing>> {
+        None
+    }
+
     /// Whether it rounds to the nearest size, so that [`Ties`] matters.
     fn rounds_to_nearest(&self) -> bool {
         false

@@ -3,7 +3,7 @@
 mod graphs;
 pub mod plan;
 
-use super::blocks::{Activation, Linear, Mlp, Norm, NormKind, Rope};
+use super::blocks::{Activation, Frequencies, Linear, Mlp, Norm, NormKind, Rope};
 use crate::checkpoint::Section;
 use crate::error::Result;
 use crate::limits;
@@ -220,7 +220,10 @@ impl Packed {
             config.rope()?.with_defaults(serde_json::json!({"rope_theta": 1e4, "rope_type": "axial"}));
         let is_axial = ["axial", "default"].contains(&settings.require::<String>("rope_type")?.as_str());
         settings.check(is_axial, "rope_type", "the tower's port has axial RoPE only")?;
-        let rope = Rope { axial: true, ..Rope::new(settings.positive("rope_theta")?, vec![head / 4; 2]) };
+        let rope = Rope {
+            sharing: Frequencies::Restarted,
+            ..Rope::new(settings.positive("rope_theta")?, vec![head / 4; 2])
+        };
         Ok(Self { merge: config.size_up_to("spatial_merge_size", 16)?, window: None, rope })
     }
 

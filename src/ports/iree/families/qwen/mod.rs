@@ -86,7 +86,7 @@ fn qwen2_vision(checkpoint: &Checkpoint) -> Result<Vision> {
 }
 
 /// With full attention in every block.
-fn tower(config: &Section, norm: NormKind, mlp: Mlp, output_width: usize) -> Result<Tower> {
+pub(super) fn tower(config: &Section, norm: NormKind, mlp: Mlp, output_width: usize) -> Result<Tower> {
     let (width, patch, heads) =
         (mlp.up.inputs(), config.size_up_to("patch_size", 1024)?, config.size("num_heads")?);
     let packed = Packed::read(config, "num_heads", width)?;
@@ -111,7 +111,23 @@ fn tower(config: &Section, norm: NormKind, mlp: Mlp, output_width: usize) -> Res
     })
 }
 
-fn vision(
+/// Checks that a processor cuts the patches that the tower takes.
+pub(super) fn packing(settings: &Section, default_patch: usize, tower: &Section) -> Result<Packing> {
+    let (patch, group, frames) =
+        (tower.size("patch_size")?, tower.size("spatial_merge_size")?, tower.size("temporal_patch_size")?);
+    for (key, default, size) in
+        [("patch_size", default_patch, patch), ("merge_size", 2, group), ("temporal_patch_size", 2, frames)]
+    {
+        settings.check(
+            settings.or(key, default)? == size,
+            key,
+            format_args!("config.json says {size}. Make them agree"),
+        )?;
+    }
+    Ok(Packing::Rows { patch, group, frames, channel_last: false })
+}
+
+pub(super) fn vision(
     checkpoint: &Checkpoint,
     config: &Section,
     tower: Tower,
@@ -120,18 +136,9 @@ fn vision(
     let (patch, group, frames) =
         (tower.patch, config.size("spatial_merge_size")?, config.size("temporal_patch_size")?);
     let processor = |settings: Section, default_tokens: [usize; 2]| {
-        for (key, default, size) in
-            [("patch_size", 14, patch), ("merge_size", 2, group), ("temporal_patch_size", 2, frames)]
-        {
-            settings.check(
-                settings.or(key, default)? == size,
-                key,
-                format_args!("config.json says {size}. Make them agree"),
-            )?;
-        }
+        let packing = packing(&settings, 14, config)?;
         let sizing =
             SmartResize::read(&settings, patch * group, default_tokens.map(|tokens| tokens * 28 * 28))?;
-        let packing = Packing::Rows { patch, group, frames, channel_last: false };
         Processor::read(&settings, Filter::Bicubic, (CLIP_MEAN, CLIP_STD), sizing, packing)
     };
     let images = processor(checkpoint.image_processor()?, [4, 1280])?;
@@ -143,6 +150,7 @@ fn vision(
         token,
         frames_per_patch: frames,
         positions_per_second,
+        captions: None,
     });
     Ok(Vision { video, ..Vision::new(images, tower, checkpoint.config.or("image_token_id", 151655)?) })
 }

@@ -7,7 +7,7 @@ use crate::ports::iree::media::{Layout, Size, Sizing, Ties};
 
 const MAX_ASPECT_RATIO: usize = 200;
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct SmartResize {
     /// The edge of a merge group, in pixels.
     pub factor: usize,
@@ -28,8 +28,8 @@ impl SmartResize {
         Ok(Self { factor, min_pixels, max_pixels: area("max_pixels", "longest_edge", defaults[1])? })
     }
 
-    fn target(&self, picture: Size, ties: Ties) -> Size {
-        let (factor, area) = (self.factor as f64, picture.area() as f64);
+    fn target(&self, picture: Size, frames: usize, ties: Ties) -> Size {
+        let (factor, area) = (self.factor as f64, picture.area().saturating_mul(frames) as f64);
         let in_groups = |groups: &dyn Fn(f64) -> f64| {
             let [height, width] =
                 [picture.height, picture.width].map(|edge| groups(edge as f64) as usize * self.factor);
@@ -37,27 +37,33 @@ impl SmartResize {
         };
         let round = if ties == Ties::ToEven { f64::round_ties_even } else { f64::round };
         let nearest = in_groups(&|edge| round(edge / factor));
-        if nearest.area() > self.max_pixels {
+        let nearest_area = nearest.area().saturating_mul(frames);
+        if nearest_area > self.max_pixels {
             let shrink = (area / self.max_pixels as f64).sqrt();
             in_groups(&|edge| (edge / shrink / factor).floor().max(1.0))
-        } else if nearest.area() < self.min_pixels {
+        } else if nearest_area < self.min_pixels {
             let grow = (self.min_pixels as f64 / area).sqrt();
             in_groups(&|edge| (edge * grow / factor).ceil())
         } else {
             nearest
         }
     }
-}
 
-impl Sizing for SmartResize {
-    fn layout(&self, picture: Size, ties: Ties) -> Result<Layout> {
+    /// The bounds are on the area of all the frames together.
+    pub fn layout_of_frames(&self, picture: Size, frames: usize, ties: Ties) -> Result<Layout> {
         let Size { height, width } = picture;
         if height.max(width) > MAX_ASPECT_RATIO * height.min(width) {
             refuse!(
                 "it is {height}x{width}, and Qwen's processor refuses an aspect ratio over {MAX_ASPECT_RATIO}. Crop or pad it."
             );
         }
-        Ok(Layout::whole(self.target(picture, ties)))
+        Ok(Layout::whole(self.target(picture, frames, ties)))
+    }
+}
+
+impl Sizing for SmartResize {
+    fn layout(&self, picture: Size, ties: Ties) -> Result<Layout> {
+        self.layout_of_frames(picture, 1, ties)
     }
 
     fn rounds_to_nearest(&self) -> bool {
@@ -84,7 +90,8 @@ impl Sizing for SmartResize {
                 .step_by(1 + self.min_pixels / 1_000_000)
                 .map(move |width| Size { height, width })
         });
-        let targets = filling.chain(thin).chain(enlarged).map(|picture| self.target(picture, Ties::ToEven));
+        let targets =
+            filling.chain(thin).chain(enlarged).map(|picture| self.target(picture, 1, Ties::ToEven));
         Layout::whole(targets.max_by_key(|size| size.area()).unwrap_or(Size::square(factor)))
     }
 }
