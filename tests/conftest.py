@@ -73,3 +73,28 @@ def seeded(shared_checkpoint, tmp_path_factory):
         return path if path.exists() else save_seeded(path, model_type, shared_checkpoint("llama"), **settings)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a seeded model that parity has no family for."""
+    import tracing
+
+    root = tmp_path_factory.mktemp("tiny")
+    return lambda name: root / name if (root / name).exists() else tracing.save_tiny(name, root / name)
+
+
+@pytest.fixture
+def judge_trace(parity, tmp_path):
+    """Judges a recorder, or a dict of tensors, with a map if its text is given."""
+    import tracing
+
+    def call(folder, trace, *words, map=None):
+        path = tmp_path / "judged.safetensors"
+        tracing.write_trace(trace, path) if isinstance(trace, dict) else trace.save(path)
+        if map is not None:
+            (tmp_path / "map.toml").write_text(map)
+            words = (*words, "--map", "map.toml")
+        return parity("run", "--model", folder, "--trace", path, *words)
+
+    return call

@@ -74,7 +74,7 @@ def test_an_honest_trace_passes_with_its_decode_steps_and_cache(judge, shared_ch
     result = judge(folder)
     assert_passes(result)
     assert (result.report["dtype"], result.report["coarse"]) == ("f32" if dtype == torch.float32 else "bf16", False)
-    assert list(stages(result))[-3:] == ["step.2.kv.1.key", "step.2.kv.1.value", "step.2.lm_head"]
+    assert list(stages(result))[-3:] == ["step.2.kv.1.value", "step.2.lm_head", "step.2.output.logits"]
 
 
 def with_arguments(module, change):

@@ -1,6 +1,5 @@
 """One run of the model in one precision, which offers each tapped tensor as it appears."""
 
-import copy
 import inspect
 import math
 from collections import Counter
@@ -14,7 +13,13 @@ from torch import Tensor
 
 from .instrument import Forward, Instrumented, listening
 from .precision import Precision, cast_floats, computing_in, current, is_rotary, keeping_f32_casts
+from .stages import Role
+from .states import KEYS_AND_VALUES, cast_cache, is_cache, keep_history, snapshot, states_of
 from .taps import Step, Tap, selected, with_selected
+
+__all__ = ["MixedPrecision", "Offer", "Pass", "Script", "arguments_by_key", "cache_argument", "cast_cache", "snapshot"]
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
@@ -27,6 +32,8 @@ class Offer:
     dtype: torch.dtype
     # The most products that one of those modules adds up.
     longest_sum: int
+    # The tensor as the model holds it.
+    whole: Tensor
 
 
 @dataclass
@@ -53,7 +60,12 @@ class Script(Protocol):
 
 def cache_argument(model: Any) -> str | None:
     parameters = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in parameters), None)
+    return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def returned_cache(output: Any) -> Any:
+    fields = dict(output) if isinstance(output, dict) else {}
+    return next((fields[name] for name in CACHE_NAMES if name in fields), None)
 
 
 def arguments_by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
@@ -66,19 +78,6 @@ def fan_in(module: torch.nn.Module) -> int:
         return module.in_channels // module.groups * math.prod(module.kernel_size)
     # `nx` is GPT-2's name.
     return int(getattr(module, "in_features", getattr(module, "nx", 0)))
-
-
-def snapshot(cache: Any) -> Any:
-    """A cache never writes into its tensors, so a copy may share them."""
-    parts = [getattr(cache, name, cache) for name in ("self_attention_cache", "cross_attention_cache")]
-    held = [value for part in parts for layer in getattr(part, "layers", ()) for value in vars(layer).values()]
-    return copy.deepcopy(cache, {id(value): value for value in held if isinstance(value, Tensor)})
-
-
-def cast_cache(cache: Any, dtype: torch.dtype) -> None:
-    for name in ("self_attention_cache", "cross_attention_cache"):
-        for layer in getattr(getattr(cache, name, cache), "layers", ()):
-            layer.keys, layer.values = cast_floats((layer.keys, layer.values), dtype)
 
 
 class Pass:
@@ -106,9 +105,12 @@ class Pass:
         self._taps: dict[tuple[str, int], list[Tap]] = {}
         self._cache_taps: dict[int, list[Tap]] = {}
         self._calls: Counter[str] = Counter()
-        self._cached: list[tuple[Any, int]] = []
+        # This step's cache once it has been seen, and how each awaited state stood as the step began.
+        self._cache: Any = None
+        self._stamps: dict[tuple[int, str], tuple[Tensor, int]] = {}
+        self._keeps_history = False
         self.span: list[str] = []
-        self._narrowest = precision.dtype
+        self._narrowest = self._last_dtype = precision.dtype
         self._longest_sum = 0
 
     def run(self) -> None:
@@ -129,23 +131,33 @@ class Pass:
             name: value if isinstance(value, Tensor) and value.ndim < 2 else cast_floats(value, self.precision.dtype)
             for name, value in step.inputs.items()
         }
+        self._cache, self._stamps, self._keeps_history = None, {}, step.keeps_history
+        self._watch_cache(carried.get("cache"))
+        for tap, own in step.before:
+            self.offer(tap, own)
         with computing_in(self.precision), listening(self):
-            output = self.script.oracle.model(**inputs)
-            self._offer_cached()
-        fields = dict(output) if isinstance(output, dict) else {}
-        cache = fields.get("cache", fields.get("past_key_values"))
-        return {"cache": cache, "encoded": fields.get("encoder_last_hidden_state", carried.get("encoded"))}
+            output = step.call(inputs) if step.call else self.script.oracle.model(**inputs)
+        for tap, own in step.after:
+            self.offer(tap, own)
+        return {**step.carried, "cache": returned_cache(output)}
 
     def offer(self, tap: Tap, own: Tensor) -> Tensor:
         """Returns the tensor to go on with."""
         masked = tap.view.masked_rows(own)
+        # What follows the last module, such as a cap on the logits, is computed in that module's dtype.
+        if tap.stage.role == Role.OUTPUT:
+            self._note_dtype(self._last_dtype)
         sums = [fan_in(self.script.oracle.modules[path]) for path in self.span]
         # A layer's cache is offered after its output, and was computed within it.
-        self._longest_sum = max([self._longest_sum if tap.select in ("keys", "values") else 0, *sums])
-        offer = Offer(tap, tap.view.show(own), masked, self.span, tap.dtype or self._narrowest, self._longest_sum)
+        self._longest_sum = max([self._longest_sum if self._is_state(tap) else 0, *sums])
+        offer = Offer(tap, tap.view.show(own), masked, self.span, tap.dtype or self._narrowest, self._longest_sum, own)
         self.span, self._narrowest = [], self.precision.dtype
+        self._last_dtype = offer.dtype
         port = self.answer(offer)
         return own if port is None or not tap.substitute else self.restored(tap, own, port)
+
+    def _is_state(self, tap: Tap) -> bool:
+        return tap.stage.role == Role.STATE or tap.select in KEYS_AND_VALUES
 
     def restored(self, tap: Tap, own: Tensor, port: Tensor) -> Tensor:
         masked = tap.view.masked_rows(own)
@@ -160,7 +172,9 @@ class Pass:
         call = (path, self._calls[path])
         self._calls[path] += 1
         taps = self._taps.get(call, ())
-        if taps:
+        if self._cache is None and (self._cache_taps or self._keeps_history):
+            self._watch_cache(next(filter(is_cache, (*args, *kwargs.values())), None))
+        if taps and path:
             self._offer_cached()
         for tap in taps:
             if tap.select == "input":
@@ -170,9 +184,16 @@ class Pass:
                     given[key] = self.offer(tap, given[key])
                     args, kwargs = tuple(given.pop(at) for at in range(len(args))), given
             elif tap.is_before_call:
-                self.offer(tap, torch.cat(kwargs[tap.select.removeprefix("argument.")], dim=-1))
+                name = tap.select.removeprefix("argument.")
+                if isinstance(kwargs.get(name), Tensor):
+                    kwargs = kwargs | {name: self.offer(tap, kwargs[name])}
+                elif kwargs.get(name) is not None:
+                    self.offer(tap, torch.cat(kwargs[name], dim=-1))
 
         output = self.compute(call, forward, args, kwargs)
+        if not path:
+            self._cache = self._cache if self._cache is not None else returned_cache(output)
+            self._offer_cached(has_ended=True)
         self.span.append(path)
         for tap in taps:
             own = None if tap.is_before_call else selected(output, tap.select)
@@ -219,13 +240,28 @@ class Pass:
         if self.mixed.cache:
             key, value = (state.to(self.mixed.cache).to(state.dtype) for state in (key, value))
             self._note_dtype(self.mixed.cache)
-        self._cached.append((cache, rest[0] if rest else kwargs["layer_idx"]))
-        return function(cache, key, value, *rest, **kwargs)
+        if self._cache is None:
+            self._watch_cache(cache)
+        return cast_floats(function(cache, key, value, *rest, **kwargs), key.dtype)
 
-    def _offer_cached(self) -> None:
-        """Offers what was cached since the last tap. A layer's first update is its self-attention's."""
-        cached, self._cached = self._cached, []
-        for cache, layer in cached:
-            for tap in self._cache_taps.pop(layer, ()):
-                self._note_dtype(self.mixed.cache or self.precision.dtype)
-                setattr(cache.layers[layer], tap.select, self.offer(tap, getattr(cache.layers[layer], tap.select)))
+    def _watch_cache(self, cache: Any) -> None:
+        self._cache = cache
+        if self._keeps_history:
+            keep_history(cache)
+        for layer in self._cache_taps:
+            for name, slot in states_of(cache, layer).items():
+                self._stamps[layer, name] = (slot.get(), slot.get()._version)
+
+    def _offer_cached(self, has_ended: bool = False) -> None:
+        """Offers the states that have been written since the last tap and, at the end, those that were left alone."""
+        for layer in sorted(self._cache_taps):
+            slots, waiting = states_of(self._cache, layer), []
+            for tap in self._cache_taps.pop(layer):
+                slot, (before, version) = slots.get(tap.select), self._stamps.get((layer, tap.select), (None, 0))
+                if slot and (has_ended or slot.get() is not before or slot.get()._version != version):
+                    self._note_dtype(self.mixed.cache or self.precision.dtype)
+                    slot.set(self.offer(tap, slot.get()))
+                else:
+                    waiting.append(tap)
+            if waiting:
+                self._cache_taps[layer] = waiting

@@ -1,5 +1,6 @@
 """What a pass stops at: a tensor of some module, and how it is shown to the judge."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,8 +72,16 @@ class Step:
 
     inputs: dict[str, Any]
     taps: list[Tap]
-    # By layer. `select` is the cache's attribute: "keys" or "values".
+    # By layer. `select` names one of the layer's states, such as "keys".
     cache_taps: dict[int, list[Tap]] = field(default_factory=dict)
+    # Stages that the model does not compute, each with its tensor.
+    before: list[tuple[Tap, Tensor]] = field(default_factory=list)
+    after: list[tuple[Tap, Tensor]] = field(default_factory=list)
+    # Stands in for calling the model on the inputs. It may fill `carried`, which the next step gets.
+    call: Callable[[dict[str, Any]], Any] | None = None
+    carried: dict[str, Any] = field(default_factory=dict)
+    # Whether sliding layers must hold every token.
+    keeps_history: bool = False
 
 
 def _first_key(value: Any) -> Any:

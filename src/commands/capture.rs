@@ -6,7 +6,9 @@ use clap::Args;
 
 use super::options::{MediaArgs, ModelArgs, OracleArgs};
 use crate::error::{Result, refuse};
+use crate::files::folders;
 use crate::formats::safetensors;
+use crate::plan::request::Request;
 use crate::ports::iree::media::decode;
 use crate::references::oracle::ModelOracle;
 use crate::report::{Progress, say_line};
@@ -23,12 +25,18 @@ pub struct CaptureArgs {
     /// f32, bf16 or f16
     #[arg(long, value_parser = DType::parse_compute, default_value = "f32")]
     dtype: DType,
-    /// The .safetensors file to write, which must be new
-    #[arg(long, value_name = "FILE")]
+    /// Write a folder of traces, on the inputs that would expose this model's faults
+    #[arg(long)]
+    suite: bool,
+    /// The .safetensors file to write or, with --suite, the folder; it must be new
+    #[arg(long, value_name = "PATH")]
     out: PathBuf,
 }
 
 pub fn run(args: &CaptureArgs) -> Result<()> {
+    if args.suite {
+        return suite(args);
+    }
     if args.out.exists() {
         refuse!("{} exists. Name a new file, or remove it yourself.", args.out.display());
     }
@@ -49,5 +57,27 @@ pub fn run(args: &CaptureArgs) -> Result<()> {
     let shown = tensors.iter().filter(|(name, _)| !name.starts_with("step."));
     shown.for_each(|(name, tensor)| say_line(format!("{name:<56} {tensor:?}")));
     say_line(format!("wrote {} tensors to {}", tensors.len(), args.out.display()));
+    Ok(())
+}
+
+fn suite(args: &CaptureArgs) -> Result<()> {
+    folders::refuse_occupied(&args.out)?;
+    let request = args.media.request(1)?;
+    request.iter().flat_map(Request::files).try_for_each(decode::check)?;
+    args.oracle.start()?;
+    let (checkpoint, progress) = (args.model.open()?, Progress::start());
+    let oracle = ModelOracle::load(&checkpoint, args.oracle.trust_remote_code)?;
+    let (cases, notes) = oracle.plan_suite(request.as_ref())?;
+    folders::publish(&args.out, false, |draft| {
+        cases.iter().enumerate().try_for_each(|(index, case)| {
+            progress.show(&format!("running {}", case.purpose));
+            let tensors = oracle.capture_case(index, args.dtype).map_err(|error| error.about(&case.name))?;
+            safetensors::write(&draft.join(format!("{}.safetensors", case.name)), &tensors)
+        })
+    })?;
+    drop(progress);
+    cases.iter().for_each(|case| say_line(format!("{:<20} {}", case.name, case.purpose)));
+    notes.iter().for_each(|note| say_line(format!("note: {note}")));
+    say_line(format!("wrote {} traces to {}", cases.len(), args.out.display()));
     Ok(())
 }

@@ -14,6 +14,8 @@ pub enum Event {
     /// Kept in the report, and also shown at once.
     Warning(String),
     Provenance(Provenance),
+    /// A map under which a trace's tensors would fit the model. The first one stands.
+    ProposedMap(String),
     /// Cases come in order. Their stages start as `not_run`.
     Planned(CaseReport),
     /// The stages of a decode step that has just begun.

@@ -47,9 +47,15 @@ pub struct TracedCase {
     pub tensors: Vec<(String, Tensor)>,
     /// What the port computes in, where nothing below says otherwise.
     pub dtype: DType,
+    /// Otherwise it was read off the tensors, and a narrower one among them has a floor of its own.
+    pub is_dtype_stated: bool,
     /// By module pattern, the most specific first.
     pub module_dtypes: Vec<(String, DType)>,
     pub cache_dtype: Option<DType>,
+    /// The names of inputs that need not be what transformers would derive.
+    pub trusted: Vec<String>,
+    /// The names of tensors that hold only their last tokens.
+    pub last_rows: Vec<String>,
     /// What the trace's inputs should have been made from.
     pub request: Option<Request>,
 }

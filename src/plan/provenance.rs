@@ -36,7 +36,7 @@ pub enum Provenance {
     Port(PortFacts),
     Inputs(Inputs),
     /// The library whose resize the trace's pixels match, if any does.
-    ProcessorBackend(Option<&'static str>),
+    ProcessorBackend(Option<String>),
     Seconds(Seconds),
 }
 

@@ -122,6 +122,9 @@ pub struct Report {
     pub coverage: Coverage,
     pub below_floor: BelowFloor,
     pub notes: Vec<String>,
+    /// A map under which a trace's tensors would fit the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proposed_map: Option<String>,
     pub cases: Vec<CaseReport>,
     /// Written from [`super::provenance::Provenance`], and read back whole whatever wrote it.
     pub provenance: Map<String, Value>,

@@ -39,6 +39,7 @@ impl Draft {
                 }
             }
             Event::BelowFloor(tested) => report.below_floor.add(tested),
+            Event::ProposedMap(map) => drop(report.proposed_map.get_or_insert(map)),
             Event::Coverage(coverage) => report.coverage = coverage,
             Event::Planned(mut planned) => {
                 let (case, stages) = (report.cases.len(), std::mem::take(&mut planned.stages));

@@ -4,10 +4,24 @@ import re
 from dataclasses import dataclass
 
 from ..errors import InputError
+from ..stages import Role
+from ..states import has_token_rows
 
 _STEP = re.compile(r"step\.([0-9]{1,9})\.(.+)", re.DOTALL)
-_CACHE = re.compile(r"kv\.([0-9]{1,9})\.(key|value)")
+_STATE = re.compile(r"kv\.([0-9]{1,9})\.(.+)", re.DOTALL)
 _CALL = re.compile(r"#([0-9]{1,9})")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which tensor of a forward call, whichever call it is."""
+
+    role: Role
+    # The argument, the output's field, the cache's attribute, or which of the module's tensors.
+    select: str = "output"
+    module: str = ""
+    call: int = 0
+    layer: int = 0
 
 
 @dataclass(frozen=True)
@@ -15,29 +29,44 @@ class Name:
     text: str
     # 0 is the first forward call.
     step: int
-    # A forward argument, a cache tensor, or a module's tensor.
-    argument: str | None = None
-    cache: tuple[int, str] | None = None
-    module: str = ""
-    select: str = "output"
-    call: int = 0
+    place: Place
+
+
+def state_name(layer: int, state: str) -> str:
+    """A trace says `key` where a cache says `keys`."""
+    return f"kv.{layer}.{state.removesuffix('s') if has_token_rows(state) else state}"
+
+
+def _place(text: str) -> Place:
+    if text == "tokens":
+        return Place(Role.TOKENS)
+    for prefix, role in (("input.", Role.INPUT), ("output.", Role.OUTPUT)):
+        if text.startswith(prefix):
+            return Place(role, text.removeprefix(prefix))
+    if state := _STATE.fullmatch(text):
+        return Place(Role.STATE, f"{state[2]}s" if has_token_rows(f"{state[2]}s") else state[2], layer=int(state[1]))
+    call = _CALL.search(text)
+    module, _, select = _CALL.sub("", text, count=1).partition(":")
+    return Place(Role.MODULE, select or "output", module, int(call[1]) if call else 0)
+
+
+def without_step(text: str) -> str:
+    step = _STEP.fullmatch(text)
+    return step[2] if step else text
 
 
 def parse(texts: list[str]) -> list[Name]:
     """Later steps may be counted from 0 or from 1, but none may be left out."""
-    numbers = sorted({int(step[1]) for step in map(_STEP.fullmatch, texts) if step})
-    if numbers and (numbers[0] > 1 or numbers[-1] - numbers[0] >= len(numbers)):
-        raise InputError(f"the trace has the steps {numbers}. Each step needs the one before it: dump them all.")
-    names = []
-    for text in texts:
-        step = _STEP.fullmatch(text)
-        index, rest = (numbers.index(int(step[1])) + 1, step[2]) if step else (0, text)
-        cache, call = _CACHE.fullmatch(rest), _CALL.search(rest)
-        module, _, select = _CALL.sub("", rest, count=1).partition(":")
-        if rest.startswith("input."):
-            names.append(Name(text, index, argument=rest.removeprefix("input.")))
-        elif cache:
-            names.append(Name(text, index, cache=(int(cache[1]), f"{cache[2]}s")))
-        else:
-            names.append(Name(text, index, module=module, select=select or "output", call=int(call[1]) if call else 0))
-    return names
+    steps = [_STEP.fullmatch(text) for text in texts]
+    numbers = sorted({int(step[1]) for step in steps if step})
+    first = min([*numbers, 1])
+    missing = next((first + at for at, number in enumerate(numbers) if number != first + at), None)
+    if missing is not None:
+        raise InputError(
+            f"the trace has the steps up to {numbers[-1]}, but no step {missing}. Each step needs the one before it: "
+            "dump them all."
+        )
+    return [
+        Name(text, int(step[1]) - first + 1, _place(step[2])) if step else Name(text, 0, _place(text))
+        for text, step in zip(texts, steps, strict=True)
+    ]

@@ -4,24 +4,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from .. import loading
-from ..errors import InputError
 from ..families import FAMILIES
 from ..families.base import Options
 from ..instrument import Instrumented
-from ..lockstep import Lockstep
+from ..lockstep import Arrival, Lockstep
 from ..passes import MixedPrecision
-from ..processing import Request, run_processor
+from ..processing import Request
 from ..session import Passes, Session
-from ..stages import Gaps, RequestPlan
-from ..wire import Endpoint, Offered, read
+from ..stages import Role, Stage
+from ..wire import Endpoint, Offered
+from . import suite
 from .capture import capture
-from .names import parse
-from .script import TraceScript
-from .survey import survey
+from .planning import Planner, Surveyed
+from .processors import Processors
+from .script import Dumped, TraceScript
+
+NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass
+class SuiteCase:
+    name: str
+    purpose: str
 
 
 class ModelOracle(Endpoint):
@@ -29,7 +36,6 @@ class ModelOracle(Endpoint):
 
     def __init__(self, source: loading.Source) -> None:
         folder, dtype, trust_remote_code = source.folder, source.dtype, source.trust_remote_code
-        self._folder, self._trust = folder, trust_remote_code
         self._family = None
         config = loading.read_config(folder)
         if config.get("model_type") == "youtu_vl" and not (trust_remote_code and config.get("auto_map")):
@@ -38,6 +44,8 @@ class ModelOracle(Endpoint):
         else:
             model_class = loading.own_model_class(folder, trust_remote_code)
             self._oracle = Instrumented(loading.load(model_class, folder, dtype, trust_remote_code=trust_remote_code))
+        self._processors = Processors(folder, trust_remote_code, self._family and self._family.processor)
+        self._suite: list[suite.Case] = []
 
     def origin(self) -> str:
         is_remote = type(self._oracle.model).__module__.startswith("transformers_modules")
@@ -49,70 +57,82 @@ class ModelOracle(Endpoint):
     def trace(
         self,
         tensors: list[tuple[str, Offered]],
+        trusted: list[str],
+        last_rows: list[str],
+        request: Request | None,
         dtype: torch.dtype,
+        is_dtype_stated: bool,
         module_dtypes: list[tuple[str, torch.dtype]],
         cache_dtype: torch.dtype | None,
     ) -> "Trace":
-        return Trace(self._oracle, dict(tensors), dtype, MixedPrecision(dict(module_dtypes), cache_dtype))
-
-    def _processor(self, backend: str | None) -> Any:
-        if self._family:
-            return self._family.processor
-        processor = transformers.AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust)
-        if backend is None or hasattr(processor, "encode"):
-            return processor
-        # Video processors have one backend only, so the choice is made for pictures alone.
-        images = transformers.AutoImageProcessor.from_pretrained(
-            self._folder, trust_remote_code=self._trust, backend=backend
+        script = TraceScript(
+            self._oracle, Dumped(dict(tensors), set(trusted), set(last_rows), request), self._processors
         )
-        if not hasattr(processor, "image_processor"):
-            return images
-        processor.image_processor = images
-        return processor
-
-    def _process(self, request: Request, backend: str | None = None) -> dict[str, Tensor]:
-        try:
-            processor = self._processor(backend)
-            if request.pictures and hasattr(processor, "encode"):
-                raise InputError("this model takes no pictures. Leave out --image.")
-            return run_processor(processor, request)
-        except (OSError, ValueError, TypeError, IndexError) as error:
-            raise InputError(f"the model's processor does not take this --image and --prompt ({error}).") from error
-
-    def process(self, request: Request, backend: str) -> dict[str, Tensor]:
-        return self._process(request, backend if request.pictures else None)
+        return Trace(script, dtype, is_dtype_stated, MixedPrecision(dict(module_dtypes), cache_dtype))
 
     def capture(self, request: Request, dtype: torch.dtype, new_tokens: int) -> list[tuple[str, Tensor]]:
-        return list(capture(self._oracle, self._process(request), dtype, new_tokens).items())
+        return capture(self._oracle, self._processors, self._processors.run(request), dtype, new_tokens)
 
+    def plan_suite(self, most_tokens: int, request: Request | None) -> tuple[list[SuiteCase], list[str]]:
+        """Its cases, and notes on those that could not be made."""
+        self._suite, notes = suite.cases(self._oracle, self._processors, most_tokens, request)
+        return [SuiteCase(case.name, case.purpose) for case in self._suite], notes
 
-@dataclass
-class Surveyed:
-    plan: RequestPlan
-    notes: list[str]
+    def capture_case(self, index: int, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
+        case = self._suite[index]
+        return capture(self._oracle, self._processors, case.inputs, dtype, case.new_tokens, stops=False)
 
 
 class Trace(Endpoint):
-    def __init__(
-        self, oracle: Instrumented, tensors: dict[str, Offered], dtype: torch.dtype, mixed: MixedPrecision
-    ) -> None:
-        self._dtype, self._mixed = dtype, mixed
-        names = parse(list(tensors))
-        inputs = {name.text: read(tensors[name.text]) for name in names if name.argument}
-        shapes = {name.text: tuple(tensors[name.text].shape) for name in names if not name.argument}
-        unknown = [name.text for name in names if name.module and name.module not in oracle.modules]
-        self._unknown = {name: read(tensors[name]) for name in unknown}
-        self._script = TraceScript(oracle, inputs, shapes)
+    def __init__(self, script: TraceScript, dtype: torch.dtype, is_dtype_stated: bool, mixed: MixedPrecision) -> None:
+        self._script, self._dtype, self._mixed = script, dtype, mixed
+        # In a trace that is otherwise f32, a 16-bit tensor shows that the port rounds there.
+        outputs = [name for names in script.names for name in names.values() if name.place.role != Role.STATE]
+        stored = {name.text: NARROW.get(script.dumped.tensors[name.text].dtype) for name in outputs}
+        is_inferred = dtype == torch.float32 and not is_dtype_stated and not mixed.modules
+        self._narrow = {name: own for name, own in stored.items() if own and is_inferred}
+        self._planner = Planner(script, is_narrow=dtype.itemsize == 2 or bool(mixed.modules))
+        self._touched: set[Stage] = set()
 
     def survey(self) -> Surveyed:
-        found = survey(self._script, torch.float32, self._unknown)
-        is_narrow = self._dtype.itemsize == 2 or bool(self._mixed.modules)
-        gaps = Gaps(coarse=is_narrow and found.widest_span > 1, uncovered=found.uncovered)
-        blocks = found.untraced_blocks
-        notes = (
-            [f"{len(blocks)} blocks, from {blocks[0]} on, are judged only as part of a longer span"] if blocks else []
-        )
-        return Surveyed(RequestPlan(found.stages, gaps), notes)
+        found = self._planner.survey()
+        self._touched = self._planner.touched_by(set(self._narrow))
+        if self._touched:
+            found.notes.append(
+                f"{len(self._narrow)} tensors, such as {next(iter(self._narrow))}, are stored in 16 bits, "
+                f"so they and the stages computed from them have 16-bit floors ({len(self._touched)} in all)"
+            )
+        return found
 
-    def session(self, passes: Passes) -> Lockstep:
-        return Lockstep(Session(self._script, self._dtype, passes, self._mixed))
+    def session(self, passes: Passes) -> Endpoint:
+        own = Lockstep(Session(self._script, self._dtype, passes, self._mixed))
+        if not self._touched:
+            return own
+        coarsest = max(self._narrow.values(), key=lambda dtype: torch.finfo(dtype).eps)
+        return TwoPrecisions(own, Lockstep(Session(self._script, coarsest, passes, self._mixed)), self._touched)
+
+
+class TwoPrecisions(Endpoint):
+    """The model runs whole in both, so that the narrow one's rounding cannot leak into another stage's floor."""
+
+    def __init__(self, wide: Lockstep, narrow: Lockstep, touched: set[Stage]) -> None:
+        self._wide, self._narrow, self._touched = wide, narrow, touched
+        self._judging = wide
+
+    def call(self, method: str, message: str, tensors: list[Offered]) -> Any:
+        """Questions about a stage go to the side that judges it."""
+        return (super() if method in vars(TwoPrecisions) else self._judging).call(method, message, tensors)
+
+    def advance(self) -> Arrival | None:
+        wide, narrow = self._wide.advance(), self._narrow.advance()
+        is_touched = narrow is not None and narrow.stage in self._touched
+        self._judging = self._narrow if is_touched else self._wide
+        return narrow if is_touched else wide
+
+    def supply(self, port: Tensor) -> None:
+        self._wide.supply(port)
+        self._narrow.supply(port)
+
+    def close(self) -> None:
+        self._wide.close()
+        self._narrow.close()

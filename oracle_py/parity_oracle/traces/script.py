@@ -1,8 +1,9 @@
-"""The script of a trace: the forward calls that its `input.*` tensors describe."""
+"""The script of a trace: its forward calls, with a tap at each of its tensors."""
 
-import difflib
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,159 +13,342 @@ from ..errors import InputError
 from ..instrument import Instrumented
 from ..passes import Pass, cache_argument
 from ..precision import is_rotary
+from ..processing import Request
 from ..stages import Role, Stage
+from ..states import CROSS_PREFIX, has_token_rows
 from ..taps import Step, Tap, View
-from .names import Name, parse
+from ..wire import Offered, read
+from . import inputs
+from .calls import ABOUT_THE_CACHE, Call, as_argument, follow_cache, token_prefix
+from .media import Media
+from .names import Name, Place, parse
+from .positions import Positions
+from .processors import Processors
+from .tokens import Choices
+from .views import CacheRows, LastRows, Logits, Padded
+
+
+class Stream(Enum):
+    """Whose tokens a tensor's rows are, and so whose padding applies."""
+
+    CACHED = auto()
+    ENCODER = auto()
+    NEITHER = auto()
 
 
 @dataclass
-class Traced(View):
-    """Allows for padding, for last-position logits, and for a cache given as its new rows only."""
+class Dumped:
+    """A trace, and what its map and the flags say of it."""
 
-    port_shape: tuple[int, ...]
-    # `[batch, tokens]` so far, where there is padding.
-    mask: Tensor | None
-    is_head: bool = False
-    is_cache: bool = False
-
-    def _is_last_position(self, own: Tensor) -> bool:
-        return self.is_head and own.ndim == 3 and torch.Size(self.port_shape).numel() == own[:, 0].numel() < own.numel()
-
-    def _new_rows(self, own: Tensor) -> int:
-        """How many of the cache's rows the port gave."""
-        return min(own.shape[-2], self.port_shape[-2]) if len(self.port_shape) > 1 else own.shape[-2]
-
-    def show(self, own: Tensor) -> Tensor:
-        if self._is_last_position(own):
-            real = torch.ones(own.shape[:2]) if self.mask is None else self.mask[:, -own.shape[1] :]
-            last = real.cumsum(-1).argmax(-1)
-            return own[torch.arange(len(own)), last].reshape(self.port_shape)
-        return own[..., -self._new_rows(own) :, :] if self.is_cache else own
-
-    def restore(self, own: Tensor, port: Tensor) -> Tensor:
-        if self._is_last_position(own):
-            return own
-        port = port.reshape(self.show(own).shape)
-        return torch.cat([own[..., : -port.shape[-2], :], port], dim=-2) if self.is_cache else port
-
-    def masked_rows(self, own: Tensor) -> Tensor | None:
-        if self.mask is None or self._is_last_position(own):
-            return None
-        (batch, tokens), rows = self.mask.shape, self.show(own).shape[:-1]
-        if self.is_cache and len(rows) == 3 and rows[2] <= tokens:
-            return (self.mask[:, None, -rows[2] :] == 0).expand(rows)
-        if len(rows) >= 2 and rows[:2] == (batch, tokens):
-            return (self.mask == 0).reshape(batch, tokens, *[1] * (len(rows) - 2)).expand(rows)
-        return (self.mask == 0).flatten() if rows == (batch * tokens,) else None
-
-
-def nearest(name: str, known: list[str]) -> str:
-    return ", ".join(difflib.get_close_matches(name, known, n=3, cutoff=0)) or "none"
+    tensors: dict[str, Offered]
+    # The names of inputs that need not be what transformers would derive.
+    trusted: set[str] = field(default_factory=set)
+    # The names of tensors that hold only their last tokens.
+    last_rows: set[str] = field(default_factory=set)
+    request: Request | None = None
 
 
 class TraceScript:
     exact_rotary = False
 
-    def __init__(self, oracle: Instrumented, inputs: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
-        self.oracle = oracle
-        self.shapes = shapes
-        names = parse([*inputs, *shapes])
-        self.arguments = inspect.signature(oracle.model.forward).parameters
-        self.given: list[dict[str, Tensor]] = [{} for _ in range(max(name.step for name in names) + 1)]
-        self.names = [name for name in names if name.argument is None]
+    def __init__(self, oracle: Instrumented, dumped: Dumped, processors: Processors) -> None:
+        self.oracle, self.dumped, self.processors = oracle, dumped, processors
+        self._model, self._prefix = oracle.model, token_prefix(oracle.model)
+        self._arguments = inspect.signature(self._model.forward).parameters
+        self._head = getattr(self._model, "get_output_embeddings", lambda: None)()
+        names = parse(list(dumped.tensors))
+        self.calls = [Call() for _ in range(max(name.step for name in names) + 1)]
+        # By step, the tensors that the model computes.
+        self.names: list[dict[Place, Name]] = [{} for _ in self.calls]
+        self._token_names = sorted(
+            (name for name in names if name.place.role == Role.TOKENS), key=lambda name: name.step
+        )
         for name in names:
-            if name.argument is not None:
-                self.given[name.step][name.argument] = self._argument(name.argument, inputs[name.text])
-        if not all(self.given):
-            first = getattr(oracle.model, "main_input_name", "input_ids")
-            where = "the first call" if not self.given[0] else f"later step {self.given.index({})}"
-            raise InputError(
-                f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on."
-            )
-        if len(self.given) > 1 and not cache_argument(oracle.model):
-            raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
+            self._file(name)
+        self._refuse_missing_inputs()
+        # The survey fills in the first. It sets the second if the model does not run on the inputs.
+        self.streams: dict[Place, Stream] = {}
+        self.refusal: InputError | None = None
+        self.requested = dumped.request and inputs.against_request(processors, dumped.request, self.calls)
+        if self.requested:
+            self.calls[0].given |= self.requested.left_out
+        self._has_states = any(place.role == Role.STATE for places in self.names for place in places)
+        self._follow_calls()
 
-    def _argument(self, name: str, tensor: Tensor) -> Tensor:
-        if name not in self.arguments:
-            known = nearest(name, list(self.arguments))
-            raise InputError(f"`input.{name}` is not an argument of the model's forward. Nearest: {known}.")
-        if name.endswith(("ids", "attention_mask")) and tensor.ndim == 1:
-            tensor = tensor[None]
-        return tensor if tensor.is_floating_point() or tensor.dtype == torch.bool else tensor.long()
+    def _file(self, name: Name) -> None:
+        if name.place.role == Role.INPUT:
+            call, argument = self.calls[name.step], name.place.select
+            call.given[argument] = as_argument(self._model, argument, read(self.dumped.tensors[name.text]))
+            call.texts[argument] = name.text
+        elif name.place.role != Role.TOKENS:
+            twin = self.names[name.step].setdefault(name.place, name)
+            if twin is not name:
+                raise InputError(f"the trace names one tensor twice, as `{twin.text}` and `{name.text}`. Keep one.")
+
+    def _refuse_missing_inputs(self) -> None:
+        for step, call in enumerate(self.calls):
+            if not call.given.keys() - {*ABOUT_THE_CACHE, *inputs.SWITCHES}:
+                first = getattr(self._model, "main_input_name", "input_ids")
+                where = f"later step {step}" if step else "the first call"
+                raise InputError(
+                    f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on."
+                )
+
+    def add_decode_steps(self, count: int) -> None:
+        """Their ids are zeros, for the caller to fill in as it chooses them."""
+        for _ in range(count):
+            self.calls.append(Call({f"{self._prefix}input_ids": torch.zeros(self.calls[0].batch, 1, dtype=torch.long)}))
+            self.names.append({})
+        self._follow_calls()
+
+    def _follow_calls(self) -> None:
+        """Derives all that follows from the calls' tensors."""
+        follow_cache(self._model, self.calls)
+        self._keeps_history = self._has_states or any(call.dropped for call in self.calls)
+        self.media = Media(self._model, self.calls)
+        self._positions = Positions(self._model, self.calls, self.media)
+        derived = inputs.derived(self._model, self.calls, self.media, self._positions, self.dumped.trusted)
+        self.choices = self._choices() if self._token_names else None
+        checks = dict(self.requested.checks) if self.requested else {}
+        for step, (given, chosen) in self.choices.fed_back().items() if self.choices else ():
+            checks.setdefault((step, f"{self._prefix}input_ids"), inputs.Check(given, chosen))
+        for place, check in derived.items():
+            checks.setdefault(place, check).own = check.own
+        # By step and argument.
+        self.checks: list[dict[str, inputs.Check]] = [{} for _ in self.calls]
+        for (step, argument), check in checks.items():
+            if self.calls[step].texts.get(argument) not in self.dumped.trusted:
+                self.checks[step][argument] = check
+        # The oracle keeps its own of a derived input, so all that follows a wrong one inherits the fault.
+        wrong = (place for place, check in derived.items() if not check.is_equal())
+        self._first_wrong = next(wrong, None)
+
+    def _choices(self) -> Choices:
+        parts = [read(self.dumped.tensors[name.text]).long() for name in self._token_names]
+        batch = max(self.calls[-1].batch, 1)
+        if any(part.numel() % batch for part in parts):
+            raise InputError(f"`tokens` must have a row of ids for each of the {batch} rows of the batch.")
+        self._token_counts = [part.numel() // batch for part in parts]
+        tokens = torch.cat(
+            [part.reshape(batch, count) for part, count in zip(parts, self._token_counts, strict=True)], 1
+        )
+        logits = {
+            name.step: partial(read, self.dumped.tensors[name.text])
+            for places in self.names
+            for name in sorted(places.values(), key=lambda name: name.place.role == Role.OUTPUT)
+            if self._is_logits(name.place)
+        }
+        return Choices(self._model, self.calls, tokens, logits)
+
+    def input_stage(self, step: int, argument: str) -> Stage:
+        return Stage.named(Role.INPUT, self.calls[step].texts[argument], step)
+
+    def stage(self, name: Name) -> Stage:
+        is_head = name.place.role == Role.MODULE and self._is_logits(name.place)
+        return Stage.named(Role.HEAD if is_head else name.place.role, name.text, name.step)
+
+    def _is_logits(self, place: Place) -> bool:
+        if place.role != Role.MODULE:
+            return place.role == Role.OUTPUT and place.select == "logits"
+        is_head = self._head is not None and self.oracle.modules.get(place.module) is self._head
+        return place.select == "output" and (is_head or place.module.endswith("lm_head"))
+
+    def checked_inputs(self) -> set[tuple[int, str]]:
+        checked = {(step, argument) for step, checks in enumerate(self.checks) for argument in checks}
+        return checked | {(step, "inputs_embeds") for step in range(len(self.calls)) if self.embeddings_tap(step)}
+
+    def input_stages(self, step: int) -> list[tuple[Tap, Tensor]]:
+        stages = []
+        for argument, check in self.checks[step].items():
+            # A port may hold its pixels in its own dtype, whatever it dumps them in.
+            tap = Tap(self.input_stage(step, argument), "", substitute=False, dtype=_stored_narrow(check.given))
+            stored = tuple(self.dumped.tensors[tap.stage.name].shape)
+            stages.append(
+                (tap, check.expected.reshape(stored) if check.expected.shape == check.given.shape else check.expected)
+            )
+        return stages
+
+    def token_stages(self, expected: Tensor | None = None) -> list[tuple[Tap, Tensor]]:
+        if self.choices is None:
+            return []
+        parts = (self.choices.expected() if expected is None else expected).split(self._token_counts, dim=1)
+        return [
+            (Tap(self.stage(name), "", substitute=False), part.reshape(self.dumped.tensors[name.text].shape))
+            for name, part in zip(self._token_names, parts, strict=True)
+        ]
+
+    def embeddings_tap(self, step: int) -> Tap | None:
+        """Embeddings that come with their ids are judged where the model makes them."""
+        call = self.calls[step]
+        embeddings = call.given.get("inputs_embeds")
+        if embeddings is None or "input_ids" not in call.given or call.texts["inputs_embeds"] in self.dumped.trusted:
+            return None
+        is_merged = inputs.has_merged_embeddings(self._model, call, embeddings)
+        owner = self._model.get_decoder() if is_merged else self._model.get_input_embeddings()
+        path = next(path for path, module in self.oracle.modules.items() if module is owner)
+        view = Padded(tuple(embeddings.shape), call.mask, call.length)
+        select = "argument.inputs_embeds" if is_merged else "output"
+        return Tap(self.input_stage(step, "inputs_embeds"), path, select, view=view)
 
     def prepare(self, run: Pass) -> dict[str, Any]:
         return {}
 
-    def _mask(self, index: int) -> Tensor | None:
-        """The attention mask over all tokens so far, rebuilt where the trace leaves it out."""
-        given = self.given[index]
-        mask, new = given.get("attention_mask"), given.get("input_ids", given.get("inputs_embeds"))
-        if new is None or getattr(self.oracle.model.config, "is_encoder_decoder", False):
-            return None
-        if mask is not None and mask.ndim != 2:
-            return None
-        mask = torch.ones(new.shape[:2], dtype=torch.long) if mask is None else mask.long()
-        before = self._mask(index - 1) if index and mask.shape[1] == new.shape[1] else None
-        return mask if before is None else torch.cat([before, mask], dim=1)
-
-    def _inputs(self, index: int, carried: dict[str, Any], mask: Tensor | None) -> dict[str, Any]:
-        model, inputs = self.oracle.model, dict[str, Any](self.given[index])
-        if mask is not None:
-            inputs["attention_mask"] = None if mask.all() else mask
-        if "mm_token_type_ids" in self.arguments and "input_ids" in inputs and index == 0:
-            # Without them Qwen silently takes 1D positions.
-            kinds = [
-                inputs["input_ids"] == getattr(model.config, f"{kind}_token_id", -1) for kind in ("image", "video")
-            ]
-            inputs.setdefault("mm_token_type_ids", kinds[0].long() + 2 * kinds[1].long())
-        # An M-RoPE model remembers its delta from one call to the next.
-        remembering = next((module for module in model.modules() if hasattr(module, "rope_deltas")), None)
-        if remembering and index == 0:
-            remembering.rope_deltas = None
-        elif remembering and remembering.rope_deltas is not None and mask is not None and not mask.all():
-            positions = mask.cumsum(-1)[:, -inputs["input_ids"].shape[1] :] - 1 + remembering.rope_deltas
-            inputs.setdefault("position_ids", positions.expand(3, -1, -1))
-        if argument := cache_argument(model):
-            inputs |= {"use_cache": True, argument: carried.get("cache")}
-        if carried.get("encoded") is not None and model.main_input_name not in inputs:
-            inputs["encoder_outputs"] = (carried["encoded"],)
-        return inputs
-
     def step(self, index: int, carried: dict[str, Any]) -> Step | None:
-        if index >= len(self.given):
+        if index >= len(self.calls):
             return None
-        mask = self._mask(index)
-        step = Step(self._inputs(index, carried, mask), [])
-        padding = None if mask is None or mask.all() else mask
-        names = [name for name in self.names if name.step == index]
-        tables = [
-            name for name in names if name.module in self.oracle.modules and is_rotary(self.oracle.modules[name.module])
-        ]
-        for name in names:
-            view = Traced(self.shapes[name.text], padding, self._is_head(name), name.cache is not None)
-            if name.cache:
-                depends = tuple(self.stage(table) for table in tables)
-                step.cache_taps.setdefault(name.cache[0], []).append(
-                    Tap(self.stage(name), "", name.cache[1], view=view, depends=depends)
-                )
-            else:
-                # A table serves the layers that share its parent.
-                served = [
-                    self.stage(table) for table in tables if name.module.startswith(table.module.rpartition(".")[0])
-                ]
-                depends = () if name in tables else tuple(served)
-                step.taps.append(
-                    Tap(self.stage(name), name.module, name.select, name.call, view, name not in tables, depends)
-                )
-        step.taps.sort(key=lambda tap: (tap.select != "output", tap.select))
-        for taps in step.cache_taps.values():
-            taps.sort(key=lambda tap: tap.select)
+        step = Step(self._inputs(index), [], before=self.input_stages(index), keeps_history=self._keeps_history)
+        step.carried = {"features": dict(carried.get("features", {})), "encoded": carried.get("encoded")}
+        step.call = partial(self._call, index, carried.get("cache"), step.carried)
+        step.after = self.token_stages() if index + 1 == len(self.calls) else []
+        step.taps += filter(None, [self.embeddings_tap(index)])
+        tables = [name for name in self.names[index].values() if self._is_table(name.place)]
+        for name in sorted(
+            self.names[index].values(), key=lambda name: (name.place.select != "output", name.place.select)
+        ):
+            place, tap = name.place, self._tap(name, tables)
+            (step.cache_taps.setdefault(place.layer, []) if place.role == Role.STATE else step.taps).append(tap)
         return step
 
-    def stage(self, name: Name) -> Stage:
-        role = Role.STATE if name.cache else Role.HEAD if self._is_head(name) else Role.MODULE
-        return Stage.named(role, name.text, name.step)
+    def _is_table(self, place: Place) -> bool:
+        return (
+            place.module in self.oracle.modules
+            and place.role == Role.MODULE
+            and is_rotary(self.oracle.modules[place.module])
+        )
 
-    def _is_head(self, name: Name) -> bool:
-        head = getattr(self.oracle.model, "get_output_embeddings", lambda: None)()
-        return name.module.endswith("lm_head") or (head is not None and self.oracle.modules.get(name.module) is head)
+    def depends(self, name: Name, tables: list[Name]) -> tuple[Stage, ...]:
+        place, wrong = name.place, self._first_wrong
+        # A table serves the layers that share its parent.
+        serving = [
+            table
+            for table in tables
+            if name not in tables
+            and (place.role == Role.STATE or place.module.startswith(table.place.module.rpartition(".")[0]))
+        ]
+        inherits = (
+            wrong is not None and wrong[0] <= name.step and (self._stream(place) == Stream.CACHED or name in tables)
+        )
+        return (*([self.input_stage(*wrong)] if wrong and inherits else []), *map(self.stage, serving))
+
+    def tables(self, step: int) -> list[Name]:
+        return [name for name in self.names[step].values() if self._is_table(name.place)]
+
+    def _tap(self, name: Name, tables: list[Name]) -> Tap:
+        place = name.place
+        # Rotary tables are the oracle's own, and nothing is computed from what the model returns.
+        substitute = name not in tables and place.role != Role.OUTPUT
+        return Tap(
+            self.stage(name),
+            place.module,
+            place.select,
+            place.call,
+            self._view(name),
+            substitute,
+            self.depends(name, tables),
+        )
+
+    def _stream(self, place: Place) -> Stream:
+        if place.role == Role.STATE:
+            return Stream.ENCODER if place.select.startswith(CROSS_PREFIX) else Stream.CACHED
+        return self.streams.get(place, Stream.NEITHER)
+
+    def _view(self, name: Name) -> View:
+        call, place, shape = self.calls[name.step], name.place, tuple(self.dumped.tensors[name.text].shape)
+        mask, length = (call.mask if self._stream(place) == Stream.CACHED else None), call.length
+        if self._stream(place) == Stream.ENCODER:
+            mask = self._encoder_mask(name.step)
+            length = 0 if mask is None else mask.shape[1]
+        if place.role == Role.STATE:
+            return CacheRows(shape, mask, length) if has_token_rows(place.select) else View()
+        kind = Logits if self._is_logits(place) else LastRows if name.text in self.dumped.last_rows else Padded
+        return kind(shape, mask, length)
+
+    def _encoder_mask(self, index: int) -> Tensor | None:
+        """Later steps may leave it out."""
+        for step in range(index, -1, -1):
+            given = self.calls[step].given
+            if "attention_mask" in given or given.keys() & {self._model.main_input_name, "inputs_embeds"}:
+                mask = given.get("attention_mask")
+                return mask if mask is not None and mask.ndim == 2 else None
+            if step and "attention_mask" not in self.calls[0].given:
+                break
+        return None
+
+    def _inputs(self, index: int) -> dict[str, Any]:
+        call, mask_name = self.calls[index], f"{self._prefix}attention_mask"
+        given: dict[str, Any] = {
+            name: tensor.item() if tensor.ndim == 0 else tensor
+            for name, tensor in call.given.items()
+            if name not in ABOUT_THE_CACHE
+        }
+        given |= {name: check.own for name, check in self.checks[index].items() if check.own is not None}
+        if "cache_position" not in self._arguments:
+            given.pop("cache_position", None)
+        if self.embeddings_tap(index):
+            del given["inputs_embeds"]
+        if call.length:
+            given.pop(mask_name, None)
+            mask = call.custom_mask if call.custom_mask is not None or call.mask is None else call.mask.long()
+            given |= {} if mask is None else {mask_name: mask}
+        types_name = inputs.token_types_name(self._model)
+        if types_name in self._arguments and call.ids is not None and (not call.past or self.media.types(index).any()):
+            given.setdefault(types_name, self.media.types(index))
+        if (spatial := self._positions.spatial(index)) is not None:
+            given.setdefault("position_ids", spatial)
+        return given
+
+    def _call(self, index: int, cache: Any, carried: dict[str, Any], given: dict[str, Any]) -> Any:
+        if self.refusal:
+            raise self.refusal
+        model, call = self._model, self.calls[index]
+        if not call.past:
+            cache = None
+            # An M-RoPE model remembers its delta from one call to the next.
+            for module in self.oracle.modules.values():
+                if "rope_deltas" in vars(module):
+                    module.rope_deltas = None
+        elif cache is None:
+            raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
+        else:
+            if "beam_idx" in call.given:
+                cache.reorder_cache(call.given["beam_idx"])
+            if call.dropped:
+                cache.crop(-call.dropped)
+            # With no attention, nothing looks back at earlier tokens, and a model may not expect their mask.
+            if call.mask is not None and all(getattr(cache, "is_linear", [False])):
+                given = given | {f"{self._prefix}attention_mask": call.real_tokens().long()}
+        if argument := cache_argument(model):
+            given = given | {"use_cache": bool(call.given.get("use_cache", True)), argument: cache}
+        if self.media.encodes_apart(index):
+            given = self.media.with_features(index, given, carried["features"])
+        if not self._prefix:
+            return model(**given)
+        output = model(**self._with_encoded(index, given, carried))
+        carried["encoded"] = output.get("encoder_last_hidden_state", carried["encoded"])
+        return output
+
+    def _with_encoded(self, index: int, given: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
+        """The encoder runs once, on one row for all of its beams."""
+        batch = self.calls[index].batch
+        sources = [name for name in (self._model.main_input_name, "inputs_embeds") if name in given]
+        if sources and len(given[sources[0]]) < batch:
+            own = {
+                name: value
+                for name, value in given.items()
+                if isinstance(value, Tensor) and not name.startswith(self._prefix)
+            }
+            carried["encoded"] = self._model.get_encoder()(**own)[0]
+            given = {name: value for name, value in given.items() if name not in own}
+        elif sources or carried["encoded"] is None:
+            return given
+
+        def for_each_beam(tensor: Tensor) -> Tensor:
+            return tensor.repeat_interleave(max(1, batch // len(tensor)), dim=0)
+
+        mask = self._encoder_mask(index)
+        masks = {} if mask is None else {"attention_mask": for_each_beam(mask)}
+        return given | masks | {"encoder_outputs": (for_each_beam(carried["encoded"]),)}
+
+
+def _stored_narrow(tensor: Tensor) -> torch.dtype | None:
+    return tensor.dtype if tensor.is_floating_point() and tensor.dtype.itemsize == 2 else None

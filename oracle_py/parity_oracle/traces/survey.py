@@ -1,24 +1,28 @@
-"""One plain run before the judging: the order of a trace's tensors, and what they leave uncovered."""
+"""One plain run before the judging: the order of a trace's tensors, and what each answers for."""
 
-import itertools
-import json
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
 from ..instrument import Forward, Instrumented
 from ..passes import Offer, Pass
 from ..precision import Precision
-from ..stages import PlannedStage
+from ..stages import Role
+from ..states import all_states
 from ..taps import selected
-from .script import TraceScript, nearest
+from .calls import token_prefix
+from .flow import Flow, Mark, tensors_in
+from .names import Place, state_name
+from .proposals import Proposals
+from .script import Stream, TraceScript
 
-# The largest relative error at which a tensor is proposed as a module's output.
-PROPOSAL_ERROR = 0.05
+# The first bits of a mark's sources are the inputs; module calls follow.
+CACHED_TOKENS, ENCODER_TOKENS = 1, 2
+FIRST_MODULE_BIT = 2
+# Where a step's embeddings stand among its traced tensors.
+EMBEDDINGS = Place(Role.INPUT, "inputs_embeds")
 
 
 def blocks_of(oracle: Instrumented) -> list[str]:
@@ -28,110 +32,132 @@ def blocks_of(oracle: Instrumented) -> list[str]:
     return [f"{path}.{at}" for path in outermost for at in range(len(oracle.modules[path]))]
 
 
+def outermost(paths: list[str]) -> list[str]:
+    listed = set(paths)
+
+    def is_within_another(path: str) -> bool:
+        parts = path.split(".")
+        return any(".".join(parts[:length]) in listed for length in range(1, len(parts)))
+
+    return [path for path in dict.fromkeys(paths) if not is_within_another(path)]
+
+
 @dataclass
-class Survey:
-    # In the order that the model runs them.
-    stages: list[PlannedStage] = field(default_factory=list)
-    # The most blocks that one stage spans.
-    widest_span: int = 0
-    # The outermost modules that ran and that no traced tensor follows from.
+class Reached:
+    place: Place
+    # The outermost modules whose output reaches it before it reaches any other traced tensor.
+    modules: list[str]
+    # The traced tensors that it is computed from.
+    follows: list[Place]
+
+
+@dataclass
+class SurveyedStep:
+    reached: list[Reached] = field(default_factory=list)
+    # The outermost modules whose output reaches no traced tensor.
     uncovered: list[str] = field(default_factory=list)
-    # Blocks that are judged only together with others.
-    untraced_blocks: list[str] = field(default_factory=list)
+    # The model's main result, by its field's name.
+    main_field: str = "logits"
+    # What the cache holds after the step, by the names that a trace would use.
+    states: list[str] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)
 
 
-class _Matching(Pass):
-    """Also looks for the module whose output each unknown tensor is."""
+class Survey(Pass):
+    def __init__(self, script: TraceScript) -> None:
+        super().__init__(script, Precision(torch.float32), self._note)
+        self.trace = script
+        self.proposals = Proposals(script)
+        self.blocks = set(blocks_of(script.oracle))
+        # Containers only pass on what their members compute, so nobody need answer for them.
+        self._units = self.blocks | {
+            path for path, module in script.oracle.modules.items() if next(module.children(), None) is None
+        }
 
-    unknown: dict[str, Tensor]
-    matches: dict[str, tuple[float, str, tuple[int, ...] | None]]
+    def steps(self) -> list[SurveyedStep]:
+        """Decode steps that repeat an earlier one's form are run only if a later step needs their cache."""
+        forms = [self._form(step) for step in range(len(self.trace.calls))]
+        first_of_form = {form: step for step, form in reversed(list(enumerate(forms)))}
+        found: list[SurveyedStep] = []
+        carried: dict[str, Any] = {}
+        for step in range(max(first_of_form.values()) + 1):
+            self._start(step)
+            with self._flow:
+                carried = self.run_step(step, carried) or {}
+            self._step.states = [state_name(layer, name) for layer, name, _ in all_states(carried["cache"])]
+            found.append(self._step)
+        return found + [found[first_of_form[form]] for form in forms[len(found) :]]
+
+    def _form(self, step: int) -> tuple[Any, ...]:
+        call = self.trace.calls[step]
+        has_features = bool(step in self.trace.media.prompts and self.trace.media.types(step).any())
+        return frozenset(self.trace.names[step]), frozenset(call.given), call.length > 1, call.past > 0, has_features
+
+    def _start(self, step: int) -> None:
+        self._flow, self._step = Flow(), SurveyedStep()
+        self._ran: list[str] = []
+        self._answered = 0
+        self._traced: list[Tensor] = []
+        self._places = {name.text: place for place, name in self.trace.names[step].items()}
+        prefix, given = token_prefix(self.trace.oracle.model), self.trace.calls[step].given
+        for name in ("input_ids", "inputs_embeds"):
+            for argument, bit in {name: ENCODER_TOKENS, prefix + name: CACHED_TOKENS}.items():
+                if argument in given:
+                    self._flow.set_mark(given[argument], Mark(bit))
+
+    def _modules(self, sources: int) -> list[str]:
+        return [path for at, path in enumerate(self._ran) if sources >> (at + FIRST_MODULE_BIT) & 1]
+
+    def _note(self, offer: Offer) -> None:
+        tap, own, reached = offer.tap, offer.whole, self._step.reached
+        place = self._places.get(tap.stage.name, EMBEDDINGS if tap.module else None)
+        if place is None:
+            return
+        mark = self._flow.mark_of(own)
+        follows = [earlier.place for at, earlier in enumerate(reached) if mark.stages >> at & 1]
+        self._flow.set_mark(own, Mark(mark.sources, 1 << len(reached)))
+        reached.append(Reached(place, outermost(self._modules(mark.sources & ~self._answered)), follows))
+        self._answered |= mark.sources
+        # Few tensors can be the model's result, so no more are held.
+        self._traced = [*self._traced[-3:], own] if place.role != Role.STATE else self._traced
+        is_cached, is_encoded = mark.sources & CACHED_TOKENS, mark.sources & ENCODER_TOKENS
+        self.trace.streams[place] = Stream.CACHED if is_cached else Stream.ENCODER if is_encoded else Stream.NEITHER
+        if place != EMBEDDINGS:
+            self.proposals.try_layouts(self.trace.names[self.step_index][place], offer.tensor)
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = super().compute(call, forward, args, kwargs)
-        own = selected(output, "output")
-        if own is None or not call[0] or not own.is_floating_point():
-            return output
-        prefix = f"step.{self.step_index}." if self.step_index else ""
-        for name, tensor in self.unknown.items():
-            for order in _orders(tensor, own):
-                port = (tensor.permute(order) if order else tensor).reshape(own.shape).float()
-                error = float((port - own).norm() / own.float().norm())
-                # A parent that passes its child's output on is no better a match than the child.
-                if error < self.matches.get(name, (PROPOSAL_ERROR,))[0]:
-                    self.matches[name] = (error, prefix + call[0] + (f"#{call[1]}" if call[1] else ""), order)
+        if call[0] in self._units:
+            own = Mark(1 << (len(self._ran) + FIRST_MODULE_BIT))
+            self._ran.append(call[0])
+            # Only the first output is ever traced by default, but any may carry the module's work onwards.
+            for tensor in tensors_in(output):
+                self._flow.set_mark(tensor, self._flow.mark_of(tensor) | own)
+        if call[0]:
+            self.proposals.try_names(self.step_index, call, selected(output, "output"))
         return output
 
+    def module(self, path: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().module(path, forward, args, kwargs)
+        if not path:
+            self._find_gaps(output)
+        return output
 
-def _orders(port: Tensor, own: Tensor) -> list[tuple[int, ...] | None]:
-    if port.numel() != own.numel():
-        return []
-    wanted = [size for size in own.shape if size != 1]
-    orders = itertools.permutations(range(port.ndim)) if port.ndim <= 4 else ()
-    return [
-        None,
-        *(order for order in orders if [port.shape[axis] for axis in order if port.shape[axis] != 1] == wanted),
-    ]
-
-
-def survey(script: TraceScript, dtype: torch.dtype, tensors: dict[str, Tensor]) -> Survey:
-    """`tensors` need hold only those whose names match no module."""
-    result, blocks = Survey(), set(blocks_of(script.oracle))
-    covered: set[str] = set()
-
-    def note(offer: Offer) -> None:
-        result.stages.append(PlannedStage(offer.tap.stage, offer.tap.depends, offer.span))
-        spanned = [path for path in offer.span if path in blocks]
-        result.widest_span = max(result.widest_span, len(spanned))
-        result.untraced_blocks += [path for path in spanned[:-1] if path not in result.untraced_blocks]
-        covered.update(offer.span)
-
-    run = _Matching(script, Precision(dtype), note)
-    run.unknown, run.matches = tensors, {}
-    try:
-        run.run()
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        raise InputError(
-            f"the model does not run on the trace's inputs ({type(error).__name__}: {error}). "
-            "Compare them with those of `parity capture`."
-        ) from error
-
-    reached = {stage.id.name for stage in result.stages}
-    unreached = [name for name in script.names if name.text not in reached]
-    if unreached:
-        raise InputError(_unmatched_message(script, unreached, run.matches))
-    repeated = [
-        place
-        for place, count in Counter((n.step, n.cache, n.module, n.select, n.call) for n in script.names).items()
-        if count > 1
-    ]
-    if repeated:
-        raise InputError(f"the trace names one tensor of `{repeated[0][2]}` twice. Keep one.")
-    is_leaf = {path: next(module.children(), None) is None for path, module in script.oracle.modules.items()}
-    left = [path for path in dict.fromkeys(run.span) if path not in covered and (path in blocks or is_leaf[path])]
-    result.uncovered = [path for path in left if not any(path.startswith(f"{block}.") for block in left)]
-    return result
-
-
-def _unmatched_message(script: TraceScript, unreached: list[Any], matches: dict[str, Any]) -> str:
-    paths, lines = [path for path in script.oracle.modules if path], []
-    for name in unreached[:8]:
-        if name.cache:
-            lines.append(f"`{name.text}`: the model caches no such layer on these inputs.")
-        elif name.module in paths:
-            lines.append(
-                f"`{name.text}`: that module gives no such tensor on these inputs, or is not called that often."
-            )
-        else:
-            lines.append(f"`{name.text}` matches no module. Nearest: {nearest(name.module, paths)}.")
-    if len(unreached) > 8:
-        lines.append(f"... and {len(unreached) - 8} more.")
-    lines.append("Rename or ignore them in a map file, and pass it with --map.")
-    if matches:
-        lines += ["Proposed from matching values, and not applied:", "", "[rename]"]
-        lines += [
-            f"{json.dumps(name)} = {json.dumps(path)}  # error {error:.1e}"
-            for name, (error, path, _) in matches.items()
-        ]
-        turned = [f"{json.dumps(path)} = {list(order)}" for _, path, order in matches.values() if order]
-        lines += ["", "[permute]", *turned] if turned else []
-    return "\n".join(lines)
+    def _find_gaps(self, output: Any) -> None:
+        members = output.items() if isinstance(output, dict) else [("0", selected(output, "output"))]
+        results = {name: value for name, value in members if isinstance(value, Tensor) and value.is_floating_point()}
+        self._step.fields = list(results)
+        used = 0
+        for result in results.values():
+            used |= self._flow.mark_of(result).sources
+        # A norm or a pooler that the model computes and throws away is nobody's to port.
+        matters = self.blocks | set(self._modules(used))
+        self._step.uncovered = outermost([path for path in self._modules(~self._answered) if path in matters])
+        main = next((name for name in results if name != "loss"), None)
+        if main is None:
+            return
+        self._step.main_field = main
+        is_traced = any(own.shape == results[main].shape and torch.equal(own, results[main]) for own in self._traced)
+        # A scale or a cap after the last module belongs to no module, but can be as wrong as any.
+        if not (is_traced or self._step.uncovered or Place(Role.OUTPUT, main) in self._places.values()):
+            self._step.uncovered.append(f"output.{main}")

@@ -2,15 +2,23 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from ._arrays import first_array, is_array
 
 if TYPE_CHECKING:
     from ._recorder import Recorder
+
+
+OUTPUT = "output."
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# They choose what a call returns, and change none of its values.
+_ABOUT_THE_RESULT = ("use_cache", "return_dict", "output_")
 
 
 @contextmanager
@@ -20,29 +28,145 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
         members = [path for path in named if path.rpartition(".")[2].isdigit()]
         chosen = [path for path in members if not any(path.startswith(f"{other}.") for other in members)]
         chosen += [path for path in named if path.endswith("lm_head")]
+        fields = ["*"]
     else:
-        chosen = [path for pattern in modules for path in _matching(pattern, named)]
-    has_run = False
-
-    def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nonlocal has_run
-        if has_run:
-            recorder.next_step()
-        has_run = True
-        names = inspect.signature(getattr(model, "forward", model)).parameters
-        for name, value in {**dict(zip(names, args, strict=False)), **kwargs}.items():
-            if is_array(value) and not recorder._has(f"input.{name}"):
-                recorder.record(f"input.{name}", value)
+        patterns = [modules] if isinstance(modules, str) else list(modules)
+        is_field = {pattern: pattern.startswith(OUTPUT) and "output" not in named for pattern in patterns}
+        chosen = [path for pattern in patterns if not is_field[pattern] for path in _matching(pattern, named)]
+        fields = [pattern.removeprefix(OUTPUT) for pattern in patterns if is_field[pattern]]
 
     def output(path: str, value: Any) -> None:
         if (array := first_array(value)) is not None:
             recorder.record(path, array)
 
     with ExitStack() as undo:
-        _watch(model, undo, before=arguments)
+        _Calls(recorder, model, fields, undo).watch()
         for path in dict.fromkeys(chosen):
             _watch(named[path], undo, after=lambda value, path=path: output(path, value))
         yield
+
+
+class _Calls:
+    """Follows the model's forward calls, and what `generate` does around them: it runs the tower or the encoder
+    first, reorders the cache for beams, and turns a mask into a static cache's.
+    """
+
+    def __init__(self, recorder: "Recorder", model: Any, fields: list[str], undo: ExitStack) -> None:
+        self._recorder, self._model, self._fields, self._undo = recorder, model, fields, undo
+        self._parameters = inspect.signature(getattr(model, "forward", model)).parameters
+        self._is_transformers = hasattr(model, "main_input_name")
+        self._is_in_forward = False
+        self._has_step_ended = False
+        self._tower_depth = 0
+        # What the last call left, and what has happened to that since.
+        self._cached_tokens = 0
+        self._beam_order: Any = None
+        self._plain_masks: dict[str, Any] = {}
+        self._given_encoded = False
+
+    def watch(self) -> None:
+        model = self._model
+        _watch(model, self._undo, before=self._begin, after=self._end)
+        if not self._is_transformers:
+            return
+        if getattr(model.config, "is_encoder_decoder", False):
+            encoder = model.get_encoder()
+            _watch(encoder, self._undo, before=lambda args, kwargs: self._ahead(encoder.forward, args, kwargs))
+        for name in ("get_image_features", "get_video_features"):
+            self._wrap(model.base_model, name, self._run_tower)
+        self._wrap(model, "prepare_inputs_for_generation", self._prepare)
+        self._wrap(sys.modules["transformers.cache_utils"].Cache, "reorder_cache", self._reorder)
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        if original := getattr(owner, name, None):
+            wrapped = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+            self._undo.enter_context(patch.object(owner, name, wrapped))
+
+    def _open_step(self) -> None:
+        if self._has_step_ended:
+            self._recorder.next_step()
+            self._has_step_ended = False
+
+    def _record_input(self, name: str, value: Any) -> None:
+        if not self._recorder._has(f"input.{name}"):
+            self._recorder.record(f"input.{name}", value)
+
+    def _ahead(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A tower or an encoder that runs before `forward` belongs to the same step."""
+        if self._is_in_forward or self._tower_depth:
+            return
+        self._open_step()
+        for name, value in _by_name(function, args, kwargs).items():
+            if is_array(value) and name in self._parameters:
+                self._record_input(name, value)
+
+    def _run_tower(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._ahead(function, args, kwargs)
+        self._tower_depth += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._tower_depth -= 1
+
+    def _prepare(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        prepared = function(*args, **kwargs)
+        names = ("attention_mask", "decoder_attention_mask")
+        expanded = [name for name in names if getattr(prepared.get(name), "ndim", 0) != 2]
+        self._plain_masks = {name: kwargs.get(name) for name in expanded if getattr(kwargs.get(name), "ndim", 2) == 2}
+        return prepared
+
+    def _reorder(self, function: Callable[..., Any], cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # An encoder-decoder model reorders two caches alike.
+        self._beam_order = next(iter((*args, *kwargs.values())))
+        return function(cache, *args, **kwargs)
+
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._open_step()
+        given = _by_name(getattr(self._model, "forward", self._model), args, kwargs) | self._plain_masks
+        self._is_in_forward, self._plain_masks = True, {}
+        self._given_encoded = given.get("encoder_outputs") is not None
+        for name, value in given.items():
+            if is_array(value) or (self._is_transformers and self._is_setting(name, value)):
+                self._record_input(name, value)
+        if self._is_transformers:
+            self._describe_cache(given)
+
+    def _is_setting(self, name: str, value: Any) -> bool:
+        is_number = isinstance(value, bool | int | float) and name in self._parameters
+        return is_number and value != self._parameters[name].default and not name.startswith(_ABOUT_THE_RESULT)
+
+    def _describe_cache(self, given: dict[str, Any]) -> None:
+        tokens = _tokens_in(next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None))
+        if given.get("use_cache") is False:
+            self._record_input("use_cache", False)
+        if tokens is not None and tokens < self._cached_tokens:
+            self._record_input("cache_length", tokens)
+        if self._beam_order is not None and tokens:
+            self._record_input("beam_idx", self._beam_order)
+        self._beam_order = None
+
+    def _end(self, result: Any) -> None:
+        self._is_in_forward, self._has_step_ended = False, True
+        fields = dict(result) if self._is_transformers and isinstance(result, dict) else {}
+        cache = next((fields[name] for name in CACHE_NAMES if name in fields), None)
+        # Even a call that returns no cache is followed by one that starts anew.
+        self._cached_tokens = _tokens_in(cache) or int(any(name in self._parameters for name in CACHE_NAMES))
+        for name, value in fields.items():
+            is_passed_through = self._given_encoded and name.startswith("encoder_")
+            is_wanted = any(fnmatchcase(name, pattern) for pattern in self._fields) and not is_passed_through
+            if is_wanted and is_array(value) and value.is_floating_point():
+                self._recorder.record(OUTPUT + name, value)
+
+
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
+
+
+def _tokens_in(cache: Any) -> int | None:
+    """`None` for a cache that does not count them."""
+    if cache is None:
+        return 0
+    return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
 
 
 def _matching(pattern: str, paths: Iterable[str]) -> list[str]:

@@ -66,6 +66,11 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
         reporter.send(Event::Provenance(Provenance::Seconds(stopwatch.seconds())));
         judged
     })?;
+    if let (Some(map), false) = (&report.proposed_map, context.is_quiet) {
+        tell(format!(
+            "\nThe trace's values fit the model in another layout. If that is the port's, pass this with --map:\n\n{map}"
+        ));
+    }
     // The verdict stands whatever becomes of the record of it.
     if report.verdict == Verdict::Pass
         && let Err(error) = candidate.passed(&origin)

@@ -4,7 +4,6 @@ use super::Run;
 use crate::commands::golden;
 use crate::error::Result;
 use crate::host::python::Versions;
-use crate::judge::assess;
 use crate::plan::provenance::Provenance;
 use crate::plan::{Event, Events, FamilyCases, Naming, Reference, TracedCases};
 use crate::references::golden::{Golden, GoldenReference};
@@ -53,8 +52,7 @@ impl Run<'_> {
         self.describe_oracle(&origin, versions);
         traces.weights.as_deref().map(|weights| model.lay_over(weights)).transpose()?;
         let passes = Passes { unquantised: traces.weights.is_some(), ..self.passes() };
-        let assess = |tensor: &_, expected: &_| assess(tensor, expected, None).report;
-        let oracle = TraceOracle::new(model, &traces.cases, passes, &assess, self.reporter)?;
+        let oracle = TraceOracle::new(model, &traces.cases, passes, self.reporter)?;
         Ok(Opened { reference: Box::new(oracle), origin })
     }
 

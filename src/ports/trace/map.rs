@@ -23,16 +23,29 @@ type Rules<T> = BTreeMap<String, T>;
 pub struct Map {
     schema: Option<u64>,
     ignore: Vec<String>,
+    /// Inputs that need not be what transformers would derive.
+    trust: Vec<String>,
     rename: Rules<String>,
     reshape: Rules<Vec<i64>>,
     permute: Rules<Vec<usize>>,
     slice: Rules<Vec<String>>,
+    /// How many channels, from the first, hold rotated pairs side by side.
+    pairs: Rules<usize>,
+    rows: Rules<Rows>,
     dtype: Rules<String>,
     /// By module pattern, the most specific first.
     #[serde(skip)]
     pub module_dtypes: Vec<(String, DType)>,
     #[serde(skip)]
     pub cache_dtype: Option<DType>,
+}
+
+/// Which tokens a tensor holds.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Rows {
+    All,
+    Last,
 }
 
 /// A name without its `step.N.`.
@@ -54,6 +67,11 @@ fn matches<'n>(pattern: &str, name: &'n str) -> Option<(Vec<String>, &'n str)> {
     let in_any_step = wildcard_matches(&pattern, &composed(bare))
         .map(|captures| (captures, &name[..name.len() - bare.len()]));
     in_any_step.or_else(|| wildcard_matches(&pattern, &composed(name)).map(|captures| (captures, "")))
+}
+
+fn most_specific<'m, T>(rules: &'m Rules<T>, name: &str) -> Option<(&'m String, &'m T)> {
+    let matching = rules.iter().filter(|(pattern, _)| matches(pattern, name).is_some());
+    matching.max_by_key(|(pattern, _)| specificity(pattern))
 }
 
 impl Map {
@@ -85,13 +103,21 @@ impl Map {
         self.ignore.iter().any(|pattern| matches(pattern, name).is_some())
     }
 
+    pub fn trusts(&self, name: &str) -> bool {
+        self.trust.iter().any(|pattern| matches(pattern, name).is_some())
+    }
+
+    pub fn has_last_rows(&self, name: &str) -> bool {
+        most_specific(&self.rows, name).is_some_and(|(_, rows)| *rows == Rows::Last)
+    }
+
     pub fn states_dtype(&self, name: &str) -> bool {
         self.module_dtypes.iter().any(|(pattern, _)| {
             matches(pattern, name).is_some() || matches(&format!("{pattern}.*"), name).is_some()
         })
     }
 
-    /// Ignores and renames by the dump's names; then reshapes, permutes and slices by the new ones.
+    /// Ignores and renames by the dump's names; then reshapes, permutes, slices and parts pairs by the new ones.
     pub fn apply(
         &self,
         tensors: Vec<(String, Tensor)>,
@@ -103,10 +129,7 @@ impl Map {
             name: &str,
             used: &mut HashSet<&'m String>,
         ) -> Option<(&'m String, &'m T)> {
-            let found = rules
-                .iter()
-                .filter(|(pattern, _)| matches(pattern, name).is_some())
-                .max_by_key(|(pattern, _)| specificity(pattern));
+            let found = most_specific(rules, name);
             used.extend(found.map(|(pattern, _)| pattern));
             found
         }
@@ -150,6 +173,11 @@ impl Map {
                 let range = tensor.shape().get(axis).and_then(|&length| resolve_range(bounds, length));
                 tensor = tensor.slice(axis, range.ok_or_else(|| misfit("slice", &tensor))?);
             }
+            if let Some((_, &rotated)) = rule(&self.pairs, &name, &mut used) {
+                tensor = as_halves(&tensor, rotated).ok_or_else(|| misfit("pairs", &tensor))?;
+            }
+            rule(&self.rows, &name, &mut used);
+            used.extend(self.trust.iter().filter(|pattern| matches(pattern, &name).is_some()));
             if !names.insert(name.clone()) {
                 refuse!("the map gives two tensors the name `{name}`. Rename or ignore one.");
             }
@@ -165,7 +193,10 @@ impl Map {
             .chain(self.rename.keys())
             .chain(self.reshape.keys())
             .chain(self.permute.keys())
-            .chain(self.slice.keys());
+            .chain(self.slice.keys())
+            .chain(self.pairs.keys())
+            .chain(self.rows.keys())
+            .chain(&self.trust);
         notes.extend(
             patterns
                 .filter(|pattern| !used.contains(pattern))
@@ -173,6 +204,18 @@ impl Map {
         );
         Ok(adapted)
     }
+}
+
+/// Moves the first `rotated` channels from adjacent pairs to transformers' two halves.
+fn as_halves(tensor: &Tensor, rotated: usize) -> Option<Tensor> {
+    let width = tensor.width();
+    if rotated == 0 || rotated % 2 == 1 || rotated > width || tensor.len() == 0 {
+        return None;
+    }
+    let order: Vec<usize> =
+        (0..rotated).step_by(2).chain((1..rotated).step_by(2)).chain(rotated..width).collect();
+    let channels = tensor.reshape(&[tensor.len() / width, width]).permute(&[1, 0]);
+    Some(channels.take(&order).permute(&[1, 0]).reshape(tensor.shape()))
 }
 
 /// One length may be -1, for whatever is left.

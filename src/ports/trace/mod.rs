@@ -3,6 +3,7 @@
 pub mod map;
 mod read;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 pub use read::Trace;
@@ -14,6 +15,7 @@ use super::recorded::Recorded;
 use super::{Candidate, Heading, Job, Runtime, Started};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
+use crate::files::{digest, folders};
 use crate::formats::dump;
 use crate::plan::provenance::{Inputs, PortFacts, Provenance};
 use crate::plan::request::Request;
@@ -26,25 +28,52 @@ struct Traced {
     path: PathBuf,
     checkpoint: Checkpoint,
     family: String,
-    case: TracedCase,
+    cases: Vec<TracedCase>,
     digest: String,
     notes: Vec<String>,
     weights: Option<Shipped>,
     tolerance: Option<Tolerance>,
 }
 
+/// Each trace with its case's name. A folder is one trace if it has arrays of its own, and else a
+/// trace for each of its files and sub-folders.
+fn trace_files(path: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let names = if path.is_dir() { folders::entry_names(path)? } else { Vec::new() };
+    let is_one_dump = names.iter().any(|name| name.ends_with(".npy") || name == "manifest.json");
+    let case = |name: &String| {
+        let stem = [".safetensors", ".npz"].into_iter().find_map(|extension| name.strip_suffix(extension));
+        Some((stem.or(path.join(name).is_dir().then_some(name))?.to_owned(), path.join(name)))
+    };
+    let files: Vec<_> = names.iter().filter(|_| !is_one_dump).filter_map(case).collect();
+    let mut seen = HashSet::new();
+    if let Some((name, _)) = files.iter().find(|(name, _)| !seen.insert(name)) {
+        refuse!("{} has two traces called {name}. Rename one.", path.display());
+    }
+    Ok(if files.is_empty() { vec![(RUNTIME.name.to_owned(), path.to_owned())] } else { files })
+}
+
 fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     let path = job.trace.unwrap_or(Path::new(""));
-    let trace = Trace::read(path, job.map)?;
-    if !trace.has_outputs() && job.request.is_none() {
-        refuse!(
-            "{} holds inputs only, so there is nothing to compare. Dump some modules' outputs too.",
-            path.display()
+    job.request.iter().flat_map(Request::files).try_for_each(decode::check)?;
+    let (mut cases, mut digests, mut notes) = (Vec::new(), Vec::new(), Vec::new());
+    let files = trace_files(path)?;
+    for (name, file) in &files {
+        let trace = Trace::read(file, job.map)?;
+        if !trace.has_outputs() && job.request.is_none() {
+            refuse!(
+                "{} holds inputs only, so there is nothing to compare. Dump some modules' outputs too.",
+                file.display()
+            );
+        }
+        digests.push(trace.digest.clone());
+        notes.extend(trace.notes.iter().filter(|note| !notes.contains(*note)).cloned().collect::<Vec<_>>());
+        cases.push(
+            trace
+                .into_case(name, job.dtype, job.request.clone())
+                .map_err(|error| error.about(file.display()))?,
         );
     }
-    job.request.iter().flat_map(Request::files).try_for_each(decode::check)?;
-    let (digest, notes) = (trace.digest.clone(), trace.notes.clone());
-    let case = trace.into_case(RUNTIME.name, job.dtype, job.request.clone())?;
+    let digest = if files.len() == 1 { digests.concat() } else { digest::of(digests.concat()) };
     let weights = job.weights.map(Shipped::overlay).transpose()?;
     let checkpoint = (job.open_checkpoint)()?;
     checkpoint.shards()?;
@@ -55,7 +84,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
         path: path.to_owned(),
         checkpoint,
         family,
-        case,
+        cases,
         digest,
         notes,
         weights,
@@ -76,7 +105,7 @@ impl Candidate for Traced {
     }
 
     fn heading(&self) -> Heading {
-        let dtype = self.case.dtype;
+        let dtype = self.cases[0].dtype;
         let subject = format!("the trace {} in {dtype}", self.path.display());
         Heading { family: self.family.clone(), dtype, subject, short_name: RUNTIME.name.into() }
     }
@@ -89,17 +118,17 @@ impl Candidate for Traced {
         let weights = self.weights(events)?.map(WeightFile::tensors).transpose()?;
         events.send(Event::Provenance(Provenance::Port(PortFacts::Trace {
             name: RUNTIME.name,
-            module_dtypes: self.case.module_dtypes.iter().cloned().collect(),
-            cache_dtype: self.case.cache_dtype,
+            module_dtypes: self.cases[0].module_dtypes.iter().cloned().collect(),
+            cache_dtype: self.cases[0].cache_dtype,
             gate: self.tolerance,
         })));
         events.send(Event::Provenance(Provenance::Inputs(Inputs::Trace {
             trace: self.digest.clone(),
             weights: weights.as_deref().map(dump::digest_of),
-            request: self.case.request.as_ref().map(Request::digest),
+            request: self.cases[0].request.as_ref().map(Request::digest),
         })));
         self.notes.iter().for_each(|note| events.send(Event::Warning(note.clone())));
-        let cases = std::slice::from_ref(&self.case).into();
+        let cases = self.cases.as_slice().into();
         Ok(replay(TracedCases { cases, weights: weights.map(Into::into) }))
     }
 }

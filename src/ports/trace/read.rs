@@ -42,10 +42,17 @@ impl Trace {
 
     /// Without `dtype`, the tensors must show it.
     pub fn into_case(self, name: &str, dtype: Option<DType>, request: Option<Request>) -> Result<TracedCase> {
+        let names = |tensors: &Named, is_chosen: fn(&Map, &str) -> bool| {
+            tensors.iter().map(|(name, _)| name.clone()).filter(|name| is_chosen(&self.map, name)).collect()
+        };
+        let is_dtype_stated = dtype.is_some();
         let dtype = dtype.map_or_else(|| self.dtype(), Ok)?;
         Ok(TracedCase {
             name: name.to_owned(),
             dtype,
+            is_dtype_stated,
+            trusted: names(&self.inputs, Map::trusts),
+            last_rows: names(&self.stages, Map::has_last_rows),
             cache_dtype: self.cache_dtype(dtype),
             module_dtypes: self.map.module_dtypes,
             tensors: [self.inputs, self.stages].concat(),
@@ -73,22 +80,52 @@ impl Trace {
         let unstated = self.floats().filter(|(name, _)| {
             !(self.map.states_dtype(name) || is_cache(name) && self.map.cache_dtype.is_some())
         });
+        // What the model returns has the dtype of its last module, which a map may have stated.
+        let has_others = self.floats().any(|(name, _)| !is_returned(name) && !is_cache(name));
+        let unstated = unstated.filter(|(name, _)| !has_others || !is_returned(name));
         let has_modules = unstated.clone().any(|(name, _)| !is_cache(name));
-        let tensors = unstated.filter(|(name, _)| !has_modules || !is_cache(name)).map(|(_, tensor)| tensor);
-        let Some(own) = tensors.clone().map(Tensor::dtype).reduce(DType::coarser) else {
-            return Ok(DType::F32);
+        let tensors: Vec<_> = unstated.filter(|(name, _)| !has_modules || !is_cache(name)).collect();
+        let (narrow, wide): (Vec<_>, Vec<_>) =
+            tensors.into_iter().partition(|(_, tensor)| tensor.dtype().size() == 2);
+        let Some(own) = narrow.iter().map(|(_, tensor)| tensor.dtype()).reduce(DType::coarser) else {
+            return stated_by_values(&wide);
         };
-        if own.size() == 2 {
-            return Ok(own);
-        }
-        let fits = |narrow: &DType| {
-            tensors.clone().all(|tensor| tensor.cast(*narrow).cast(tensor.dtype()) == *tensor)
-        };
-        match [DType::Bf16, DType::F16].into_iter().find(fits) {
-            Some(narrow) => refuse!(
-                "the trace is stored as {own}, yet every value in it fits {narrow}. Say what the port computes in: --dtype {narrow} or --dtype f32."
-            ),
-            None => Ok(DType::F32),
-        }
+        // A 16-bit port often widens what it hands back. A whole block in f32 is another matter.
+        let computed_wide: Vec<&String> = wide
+            .iter()
+            .filter(|(name, tensor)| !is_result(name) && !fits(tensor, own))
+            .map(|(name, _)| name)
+            .collect();
+        let is_narrow =
+            narrow.len() >= computed_wide.len() && !computed_wide.iter().any(|name| is_block(name));
+        Ok(if is_narrow { own } else { DType::F32 })
+    }
+}
+
+fn is_returned(name: &str) -> bool {
+    without_step(name).starts_with("output.")
+}
+
+fn is_result(name: &str) -> bool {
+    is_returned(name) || name.ends_with("lm_head")
+}
+
+fn is_block(name: &str) -> bool {
+    name.rsplit('.').next().is_some_and(|last| last.parse::<u32>().is_ok())
+}
+
+fn fits(tensor: &Tensor, narrow: DType) -> bool {
+    tensor.cast(narrow).cast(tensor.dtype()) == *tensor
+}
+
+/// f32, unless every value could have come from a 16-bit port.
+fn stated_by_values(wide: &[&(String, Tensor)]) -> Result<DType> {
+    let all_fit = |narrow: &DType| !wide.is_empty() && wide.iter().all(|(_, tensor)| fits(tensor, *narrow));
+    match [DType::Bf16, DType::F16].into_iter().find(all_fit) {
+        Some(narrow) => refuse!(
+            "the trace is stored as {}, yet every value in it fits {narrow}. Say what the port computes in: --dtype {narrow} or --dtype f32.",
+            wide[0].1.dtype()
+        ),
+        None => Ok(DType::F32),
     }
 }

@@ -25,7 +25,8 @@ answered_by! {
     Origin: "origin" => String;
     PlanRequest: "plan" => RequestPlan;
     LayOver: "lay_over" => ();
-    Process: "process" => BTreeMap<String, Wire>;
+    PlanSuite: "plan_suite" => (Vec<SuiteCase>, Vec<String>);
+    CaptureCase: "capture_case" => Vec<(String, Wire)>;
     Capture: "capture" => Vec<(String, Wire)>;
     Survey: "survey" => Surveyed;
     Advance: "advance" => Option<Arrival>;
@@ -146,10 +147,21 @@ pub struct LayOver {
 }
 
 #[derive(Serialize)]
-pub struct Process {
-    pub request: Asked,
-    /// transformers' name for the library that resizes.
-    pub backend: &'static str,
+pub struct PlanSuite {
+    pub most_tokens: usize,
+    pub request: Option<Asked>,
+}
+
+#[derive(Deserialize)]
+pub struct SuiteCase {
+    pub name: String,
+    pub purpose: String,
+}
+
+#[derive(Serialize)]
+pub struct CaptureCase {
+    pub index: usize,
+    pub dtype: DType,
 }
 
 #[derive(Serialize)]
@@ -162,7 +174,11 @@ pub struct Capture {
 #[derive(Serialize)]
 pub struct ReadTrace {
     pub tensors: Vec<(String, Wire)>,
+    pub trusted: Vec<String>,
+    pub last_rows: Vec<String>,
+    pub request: Option<Asked>,
     pub dtype: DType,
+    pub is_dtype_stated: bool,
     /// By module pattern, the most specific first.
     pub module_dtypes: Vec<(String, DType)>,
     pub cache_dtype: Option<DType>,
@@ -177,6 +193,9 @@ pub struct Survey {}
 pub struct Surveyed {
     pub plan: RequestPlan,
     pub notes: Vec<String>,
+    pub proposed_map: Option<String>,
+    /// The library whose resize the trace's pixels match.
+    pub backend: Option<String>,
 }
 
 #[derive(Serialize)]

@@ -1,12 +1,11 @@
 //! Any model that transformers loads, addressed by its module paths.
 
-use std::collections::BTreeMap;
-
 use super::endpoint::{Endpoint, Wire};
 use super::loaded::Loaded;
-use super::messages::{Capture, LayOver, LoadModel, Process, ReadTrace};
+use super::messages::{Capture, CaptureCase, LayOver, LoadModel, PlanSuite, ReadTrace, SuiteCase};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::limits;
 use crate::plan::TracedCase;
 use crate::plan::request::Request;
 use crate::tensor::{DType, Tensor};
@@ -32,25 +31,35 @@ impl ModelOracle {
     pub(super) fn read_trace(&self, case: &TracedCase) -> Result<Endpoint> {
         self.0.endpoint.open(&ReadTrace {
             tensors: case.tensors.iter().map(|(name, tensor)| (name.clone(), Wire(tensor.clone()))).collect(),
+            trusted: case.trusted.clone(),
+            last_rows: case.last_rows.clone(),
+            request: case.request.as_ref().map(Into::into),
             dtype: case.dtype,
+            is_dtype_stated: case.is_dtype_stated,
             module_dtypes: case.module_dtypes.clone(),
             cache_dtype: case.cache_dtype,
         })
     }
 
-    /// The model's inputs for a request, by the processor's `torchvision` or `pil` backend.
-    pub(super) fn process(
-        &self,
-        request: &Request,
-        backend: &'static str,
-    ) -> Result<BTreeMap<String, Tensor>> {
-        let made = self.0.endpoint.ask(&Process { request: request.into(), backend })?;
-        Ok(made.into_iter().map(|(name, tensor)| (name, tensor.0)).collect())
+    /// The cases that would expose this model's faults, and notes on those that cannot be made.
+    pub fn plan_suite(&self, request: Option<&Request>) -> Result<(Vec<SuiteCase>, Vec<String>)> {
+        self.0
+            .endpoint
+            .ask(&PlanSuite { most_tokens: limits::CONTEXT_TOKENS, request: request.map(Into::into) })
+    }
+
+    /// The oracle's own trace of one case of [`Self::plan_suite`].
+    pub fn capture_case(&self, index: usize, dtype: DType) -> Result<Vec<(String, Tensor)>> {
+        self.0.endpoint.ask(&CaptureCase { index, dtype }).map(unwired)
     }
 
     /// The oracle's own trace, in the order computed.
     pub fn capture(&self, request: &Request, dtype: DType) -> Result<Vec<(String, Tensor)>> {
         let message = Capture { request: request.into(), dtype, new_tokens: request.max_new_tokens };
-        Ok(self.0.endpoint.ask(&message)?.into_iter().map(|(name, tensor)| (name, tensor.0)).collect())
+        self.0.endpoint.ask(&message).map(unwired)
     }
+}
+
+fn unwired(tensors: Vec<(String, Wire)>) -> Vec<(String, Tensor)> {
+    tensors.into_iter().map(|(name, tensor)| (name, tensor.0)).collect()
 }

@@ -1,0 +1,182 @@
+"""A trace's plan: its stages in the model's order, and what they leave open."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..exercise import unexercised
+from ..passes import Pass, cache_argument
+from ..precision import Precision, computing_in
+from ..stages import Gaps, PlannedStage, RequestPlan, Role, Stage
+from . import inputs
+from .calls import can_generate, nearest, token_prefix
+from .media import picture_count
+from .names import Name, Place
+from .processors import BACKENDS
+from .script import TraceScript
+from .survey import EMBEDDINGS, Survey, SurveyedStep
+
+# What transformers raises when its arguments do not fit together.
+BAD_ARGUMENTS = (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError, StopIteration)
+SHOWN_NAMES = 8
+
+
+@dataclass
+class Surveyed:
+    plan: RequestPlan
+    notes: list[str] = field(default_factory=list)
+    # A map under which tensors that do not fit would.
+    proposed_map: str | None = None
+    # The library whose resize the trace's pixels match.
+    backend: str | None = None
+
+
+class Planner:
+    def __init__(self, script: TraceScript, is_narrow: bool) -> None:
+        self._script, self._is_narrow = script, is_narrow
+        self.steps: list[SurveyedStep] = []
+
+    def survey(self) -> Surveyed:
+        script, survey = self._script, Survey(self._script)
+        try:
+            self.steps = survey.steps()
+        except InputError:
+            raise
+        except BAD_ARGUMENTS as error:
+            if not self._is_the_traces_fault(error):
+                raise
+            script.refusal = InputError(
+                f"the model does not run on the trace's inputs ({type(error).__name__}: {error}). "
+                "Compare them with those of `parity capture`."
+            )
+            # A wrong input may be why, and that is the better answer.
+            if all(check.is_equal() for check in script.checks[0].values()):
+                raise script.refusal from error
+            return self._about_inputs(Surveyed(RequestPlan(self._unordered_stages(), self._gaps())))
+        self._refuse_unreached(survey)
+        found = Surveyed(RequestPlan(self._stages(), self._gaps()), proposed_map=survey.proposals.as_map())
+        reached = [stage for step in self._distinct_steps() for stage in step.reached]
+        spans = [[path for path in stage.modules if path in survey.blocks] for stage in reached]
+        found.plan.gaps.coarse = self._is_narrow and any(len(span) > 1 for span in spans)
+        if untraced := list(dict.fromkeys(path for span in spans for path in span[:-1])):
+            found.notes.append(
+                f"{len(untraced)} blocks, from {untraced[0]} on, are judged only as part of a longer span"
+            )
+        return self._about_inputs(found)
+
+    def _distinct_steps(self) -> list[SurveyedStep]:
+        return list({id(step): step for step in self.steps}.values())
+
+    def _is_the_traces_fault(self, error: Exception) -> bool:
+        """Only if the model fails without the survey too, and does not fail so on the plainest input."""
+        model = self._script.oracle.model
+        try:
+            Pass(self._script, Precision(torch.float32), lambda offer: None).run()
+            return False
+        except BAD_ARGUMENTS as again:
+            if isinstance(again, NotImplementedError | RecursionError) or "allocate memory" in str(again):
+                return False
+        ids = torch.tensor([[5, 6, 7]])
+        try:
+            with computing_in(Precision(torch.float32)):
+                model(**{"input_ids": ids, f"{token_prefix(model)}input_ids": ids})
+        except BAD_ARGUMENTS as plainest:
+            lacks_input = isinstance(error, TypeError | AttributeError | ValueError)
+            return lacks_input or (type(plainest), str(plainest)) != (type(error), str(error))
+        return True
+
+    def _refuse_unreached(self, survey: Survey) -> None:
+        unreached = []
+        for names, step in zip(self._script.names, self.steps, strict=True):
+            reached = {stage.place for stage in step.reached}
+            unreached += [name for place, name in names.items() if place not in reached]
+        if not unreached:
+            return
+        lines = [self._why_unreached(name) for name in unreached[:SHOWN_NAMES]]
+        if len(unreached) > SHOWN_NAMES:
+            lines.append(f"... and {len(unreached) - SHOWN_NAMES} more.")
+        lines.append("Rename or ignore them in a map file, and pass it with --map.")
+        if proposed := survey.proposals.as_map():
+            lines += ["Proposed from matching values, and not applied:", "", proposed]
+        raise InputError("\n".join(lines))
+
+    def _why_unreached(self, name: Name) -> str:
+        step, place = self.steps[name.step], name.place
+        if place.role == Role.STATE:
+            known = nearest(name.text, step.states)
+            return f"`{name.text}`: the model caches no such tensor on these inputs. Nearest: {known}."
+        if place.role == Role.OUTPUT:
+            return f"`{name.text}`: the model returns no such tensor. It returns: {', '.join(step.fields)}."
+        paths = [path for path in self._script.oracle.modules if path]
+        if place.module in paths:
+            return f"`{name.text}`: that module gives no such tensor on these inputs, or is not called that often."
+        return f"`{name.text}` matches no module. Nearest: {nearest(place.module, paths)}."
+
+    def _stages(self) -> list[PlannedStage]:
+        script, stages = self._script, list[PlannedStage]()
+        for index, (names, step) in enumerate(zip(script.names, self.steps, strict=True)):
+            stages += [PlannedStage(script.input_stage(index, argument)) for argument in script.checks[index]]
+            tables = script.tables(index)
+            for reached in step.reached:
+                if reached.place == EMBEDDINGS:
+                    stages.append(PlannedStage(script.input_stage(index, EMBEDDINGS.select), (), reached.modules))
+                else:
+                    name = names[reached.place]
+                    stages.append(PlannedStage(script.stage(name), script.depends(name, tables), reached.modules))
+        stages += [PlannedStage(tap.stage) for tap, _ in script.token_stages()]
+        return stages + self._never_given()
+
+    def _never_given(self) -> list[PlannedStage]:
+        """A later step that has no output is where the port died. Chunks of a prompt need none, but for the last."""
+        script, stages = self._script, []
+        for index, (call, step) in enumerate(zip(script.calls, self.steps, strict=True)):
+            is_inner_chunk = call.length > 1 and index + 1 < len(script.calls)
+            if index and not script.names[index] and not is_inner_chunk:
+                prefix = next(iter(call.texts.values())).partition("input.")[0]
+                stages.append(PlannedStage(Stage.named(Role.OUTPUT, f"{prefix}output.{step.main_field}", index)))
+        return stages
+
+    def _unordered_stages(self) -> list[PlannedStage]:
+        script = self._script
+        checked = [script.input_stage(0, argument) for argument in script.checks[0]]
+        traced = [script.stage(name) for names in script.names for name in names.values()]
+        return [PlannedStage(stage) for stage in (*checked, *traced)]
+
+    def _gaps(self) -> Gaps:
+        script, model = self._script, self._script.oracle.model
+        request, tokens = script.dumped.request, max(call.past + call.length for call in script.calls)
+        pictures = len(request.pictures) if request else max(picture_count(call.given) for call in script.calls)
+        return Gaps(
+            uncovered=list(dict.fromkeys(path for step in self._distinct_steps() for path in step.uncovered)),
+            trusted=inputs.taken_on_trust(script.calls, script.checked_inputs()),
+            unexercised=unexercised(model.config, tokens, pictures),
+            can_decode=cache_argument(model) is not None and can_generate(model),
+        )
+
+    def _about_inputs(self, found: Surveyed) -> Surveyed:
+        requested, request = self._script.requested, self._script.dumped.request
+        if not (requested and request):
+            return found
+        if lacking := [f"input.{name}" for name in requested.left_out]:
+            found.notes.append(f"the trace lacks {', '.join(lacking)}, so the oracle took the processor's")
+        elif request.pictures and requested.failures():
+            found.notes.append(f"the inputs match neither backend; {BACKENDS[requested.backend]} is nearer")
+        elif request.pictures:
+            found.backend = BACKENDS[requested.backend]
+            found.notes.append(f"the inputs match the processor's {found.backend} backend")
+        return found
+
+    def touched_by(self, narrow: set[str]) -> set[Stage]:
+        """The stages that are stored in 16 bits or computed from one that is, in that step or through the cache."""
+        script, touched = self._script, set[Stage]()
+        through_cache: set[Place] = set()
+        for names, step in zip(script.names, self.steps, strict=False):
+            stored: set[Any] = {place for place, name in names.items() if name.text in narrow}
+            for reached in step.reached:
+                if stored.intersection(reached.follows):
+                    through_cache.add(reached.place)
+                if reached.place in names and (reached.place in stored or reached.place in through_cache):
+                    touched.add(script.stage(names[reached.place]))
+        return touched
