@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::judge::Assessment;
-use crate::plan::{Holds, Scale};
+use crate::plan::{Holds, Scale, Statistic};
 use crate::tensor::Tensor;
 
 /// A map must also leave less than this share of the error, or a faint fault would fit any.
@@ -55,8 +55,9 @@ fn ranges(indexes: &[usize]) -> String {
 
 impl<'a> Comparison<'a> {
     fn new(assessment: &'a Assessment, truth: &Tensor) -> Option<Self> {
-        // With a floor and a breach that is not its own, the error against the truth is only noise.
-        let is_noise = assessment.rows.is_some() && !assessment.is_own;
+        // A stage can fail by another rule while its error against the truth is only noise.
+        let is_within = |statistic: &Statistic| statistic.ratio.0 <= statistic.limit;
+        let is_noise = assessment.rows.is_some() && assessment.report.statistics.iter().all(is_within);
         if is_noise || !assessment.fits || truth.len() > LARGEST || truth.len() == 0 {
             return None;
         }

@@ -29,4 +29,6 @@ pub struct RebuiltPictures {
     pub in_input_order: Vec<String>,
     /// The stages whose rows are patches, window by window.
     pub in_window_order: Vec<String>,
+    /// Whether each picture has as many rows as the largest, with its own first.
+    pub is_padded: bool,
 }

@@ -1,7 +1,7 @@
 //! What is known of a breach or a run beyond its headline, as every writer words it.
 
 use super::terminal::{scientific, value};
-use crate::plan::{Breach, BreachKind, Report};
+use crate::plan::{BelowFloor, Breach, BreachKind, Report, TestedFault};
 
 /// How many items of a list are named where a reader cannot expand it.
 pub const SHORT: usize = 8;
@@ -81,7 +81,7 @@ pub fn remarks(report: &Report) -> Vec<String> {
     report.notes.iter().cloned().chain(loss).chain(misses).collect()
 }
 
-/// With a line for each gap in coverage. The page has lists for those.
+/// With how far the verdict reaches, for which the page has lists.
 pub fn all_remarks(report: &Report) -> Vec<String> {
     let coverage = &report.coverage;
     let mut remarks = remarks(report);
@@ -91,5 +91,26 @@ pub fn all_remarks(report: &Report) -> Vec<String> {
     if !coverage.unexercised.is_empty() {
         remarks.push(format!("the input is too small to exercise: {}", coverage.unexercised.join("; ")));
     }
+    remarks.extend(below_the_floor(&report.below_floor));
     remarks
+}
+
+/// A fault that only some stages were large enough to test is ruled out in those alone.
+fn below_the_floor(BelowFloor { ruled_out, too_small }: &BelowFloor) -> Vec<String> {
+    let stages_with = |faults: &[TestedFault], fault: &TestedFault| {
+        faults.iter().find(|other| other.detail == fault.detail).map(|other| other.stages)
+    };
+    let with_reach = |fault: &TestedFault| match stages_with(too_small, fault) {
+        Some(untested) => {
+            format!("{} (in {} of {} stages)", fault.detail, fault.stages, fault.stages + untested)
+        }
+        None => fault.detail.clone(),
+    };
+    let untested = too_small.iter().filter(|fault| stages_with(ruled_out, fault).is_none());
+    let lists: [(&str, Vec<String>); 2] = [
+        ("ruled out below the noise floor", ruled_out.iter().map(with_reach).collect()),
+        ("too small to test on this input", untested.map(|fault| fault.detail.clone()).collect()),
+    ];
+    let filled = lists.into_iter().filter(|(_, faults)| !faults.is_empty());
+    filled.map(|(title, faults)| format!("{title}: {}", some(&faults, SHORT))).collect()
 }

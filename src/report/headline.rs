@@ -22,6 +22,12 @@ pub struct Deciding<'s> {
     pub share: Num,
 }
 
+impl Deciding<'_> {
+    pub fn text(&self) -> String {
+        if self.share.0 < 1e4 { self.share.multiple() } else { format!("{:.1e}x", self.share.0) }
+    }
+}
+
 impl StageReport {
     /// `None` where no number decides: the stage is exact, was not judged, or failed by its shape.
     pub fn deciding(&self) -> Option<Deciding<'_>> {
@@ -50,9 +56,11 @@ pub struct Breached<'r> {
 impl Breached<'_> {
     pub fn headline(&self) -> String {
         let breach = self.breach;
-        let share = self.stage.deciding().filter(|deciding| deciding.share.0.is_finite()).map(|deciding| {
-            format!(" The {} is at {} its limit.", deciding.statistic, deciding.share.multiple())
-        });
+        let share = self
+            .stage
+            .deciding()
+            .filter(|deciding| deciding.share.0.is_finite())
+            .map(|deciding| format!(" The {} is at {} its limit.", deciding.statistic, deciding.text()));
         let cause = match (&breach.cause, breach.kind) {
             (Some(Cause { detail, confirmed: true, .. }), _) => format!(" Cause (confirmed): {detail}."),
             (Some(Cause { detail, .. }), _) => {

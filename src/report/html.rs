@@ -88,7 +88,7 @@ fn data(report: &Report) -> Value {
                 shown["on_picture"] = json!(true);
             }
             if let Some(deciding) = stage.deciding() {
-                let (share, text) = (deciding.share, deciding.share.multiple());
+                let (share, text) = (deciding.share, deciding.text());
                 shown["deciding"] = json!({"statistic": deciding.statistic, "share": share, "text": text});
             }
             if let Some(breached) = by_place.get(&(&case.name, &stage.name)) {

@@ -22,7 +22,7 @@ fn row(case: &CaseReport) -> String {
         .iter()
         .filter_map(|stage| Some((&stage.name, stage.deciding()?)))
         .max_by(|a, b| a.1.share.0.total_cmp(&b.1.share.0))
-        .map(|(stage, deciding)| format!("{}: {}", markdown(stage), deciding.share.multiple()));
+        .map(|(stage, deciding)| format!("{}: {}", markdown(stage), deciding.text()));
     format!(
         "| {} | {} | {}{known} | {} | {} |\n",
         markdown(&case.name),

@@ -57,7 +57,7 @@ fn line(name: &str, stages: &[&StageReport]) -> String {
     };
     let [own, floor, total] = [worst.own_error, worst.noise_floor, worst.total_error].map(scientific);
     let deciding = worst.deciding().filter(|deciding| deciding.share.0 != 0.0);
-    let deciding = deciding.map(|deciding| format!("{}, {}", deciding.share.multiple(), deciding.statistic));
+    let deciding = deciding.map(|deciding| format!("{}, {}", deciding.text(), deciding.statistic));
     let text = format!(
         "  {status:<5} {:<32} {own:>9} {floor:>9} {total:>9}  {}",
         plain(&name),
@@ -142,9 +142,11 @@ pub fn stage(report: &Report, case: &CaseReport, stage: &StageReport) -> String 
     let mut lines = vec![("status", status.to_owned())];
     lines.extend(stage.reason.clone().map(|reason| ("reason", reason)));
     lines.extend(stage.known.clone().map(|reason| ("known", reason)));
-    lines.extend(stage.deciding().map(|deciding| {
-        ("share of limit", format!("{}, {}", deciding.share.multiple(), deciding.statistic))
-    }));
+    lines.extend(
+        stage
+            .deciding()
+            .map(|deciding| ("share of limit", format!("{}, {}", deciding.text(), deciding.statistic))),
+    );
     lines.extend(
         [
             ("own error", stage.own_error),

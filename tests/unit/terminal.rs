@@ -4,8 +4,8 @@ use std::path::Path;
 
 use crate::judge;
 use crate::plan::{
-    Breach, BreachKind, CaseReport, Cause, Event, Evidence, Num, Report, StageId, StageReport, Statistic,
-    Status, Verdict,
+    BelowFloor, Breach, BreachKind, CaseReport, Cause, Event, Evidence, Num, Report, StageId, StageReport,
+    Statistic, Status, TestedFault, Verdict,
 };
 use crate::report::{Draft, html, junit, markdown, terminal};
 
@@ -75,6 +75,17 @@ fn shown(report: &Report) -> String {
 #[test]
 fn a_pass() {
     insta::assert_snapshot!(shown(&report(STAGES.map(|name| stage(name, 1.25)), None)));
+}
+
+#[test]
+fn a_pass_says_what_it_ruled_out_and_where() {
+    let tested = |detail: &str, stages| TestedFault { name: "fault".into(), detail: detail.into(), stages };
+    let below_floor = BelowFloor {
+        ruled_out: vec![tested("erf for tanh GELU", 3), tested("epsilon 1e-5 for 1e-6", 1)],
+        too_small: vec![tested("epsilon 1e-5 for 1e-6", 2), tested("a scale 1% off", 3)],
+    };
+    let events = STAGES.map(|name| stage(name, 1.0)).into_iter().chain([Event::BelowFloor(below_floor)]);
+    insta::assert_snapshot!(terminal::conclusion(&report(events, None), Path::new("out")));
 }
 
 #[test]

@@ -16,7 +16,7 @@ function sceneOf(testCase, stage) {
   rebuilt?.views.forEach((picture, at) => (frames[at].picture = picture));
   const isWindowed = rebuilt ? rebuilt.in_window_order.includes(stage.name) : !["patches", "features"].includes(stage.id.holds);
   const hasPatchRows = rebuilt ? isWindowed || rebuilt.in_input_order.includes(stage.name) : Boolean(stage.on_picture);
-  return { layout, frames, isWindowed, hasPatchRows };
+  return { layout, frames, isWindowed, hasPatchRows, isPadded: rebuilt?.is_padded };
 }
 
 // Squares of `edge` patches, frame by frame and in reading order.
@@ -39,6 +39,14 @@ function tileSpots(frames, rowCount) {
   return [];
 }
 
+// Pictures of any size, each with its own rows first and then padding.
+function paddedSpots(frames, rowCount) {
+  return frames.flatMap((frame, at) => {
+    const own = squares([frame], 1).map((spot) => ({ ...spot, frame: at }));
+    return Array.from({ length: rowCount / frames.length }, (_, row) => own[row]);
+  });
+}
+
 // Packed pictures, whose rows are merged groups or the patches of each group in turn.
 function packedSpots({ layout, frames, isWindowed }, rowCount) {
   const groups = squares(frames, layout.merge);
@@ -58,10 +66,13 @@ function cellSpots(frames, { rows, columns }) {
 
 // Each level with its spot, or null where the stage does not lie on the picture.
 function spotted(scene, detail) {
-  if (detail.view_levels) return { levels: bytesOf(detail.view_levels.levels), spots: cellSpots(scene.frames, detail.view_levels) };
+  if (detail.view_levels) {
+    const found = { levels: bytesOf(detail.view_levels.levels), spots: cellSpots(scene.frames, detail.view_levels) };
+    return found.levels.length <= found.spots.length ? found : null;
+  }
   if (!detail.row_levels || !scene.hasPatchRows) return null;
   const levels = bytesOf(detail.row_levels);
-  const spots = scene.layout.merge ? packedSpots(scene, levels.length) : tileSpots(scene.frames, levels.length);
+  const spots = scene.layout.merge ? packedSpots(scene, levels.length) : (scene.isPadded ? paddedSpots : tileSpots)(scene.frames, levels.length);
   return spots.length === levels.length ? { levels, spots } : null;
 }
 
@@ -116,12 +127,13 @@ function tokenLevels(tokens, { shape, row_levels: rowLevels }) {
   return highest;
 }
 
-// Equal neighbours, such as a picture's placeholders, are one chip.
+// Long runs of one token, such as a picture's placeholders, are one chip.
 function tokenChips(texts, levels) {
   const runs = [];
   texts.forEach((text, at) => {
     const [last, colour] = [runs.at(-1), colourOf(levels[at], "floor")];
-    if (last?.text === text && last.colour === colour) last.count += 1;
+    const isLongRun = last?.count > 1 || (texts[at + 1] === text && texts[at + 2] === text);
+    if (last?.text === text && last.colour === colour && isLongRun) last.count += 1;
     else runs.push({ text, colour, start: at, count: 1, isCalm: isCalm(levels[at], "floor") });
   });
   const chip = ({ text, colour, start, count, isCalm: calm }) => {

@@ -40,18 +40,27 @@ function chartFrame(label, width, stages, { indexAt }, open, marks) {
 
 const ring = (x, y, radius, colour) => make("circle", { class: "ring", cx: x, cy: y, r: radius + 2, fill: "none", stroke: colour });
 
+// To the left of the mark where there is room, since later breaches crowd the right. Otherwise above the chart.
+function breachLabel(stage, x, y, width) {
+  const text = stage.deciding ? `${stage.name}: ${stage.deciding.text}` : stage.name;
+  const length = text.length * (CHART.characterWidth + 1);
+  const place = x - length > CHART.left + 10 ? { x: x - 10, y: y + 4, "text-anchor": "end" } : { x: Math.max(0, Math.min(x - 10, width - length)), y: 11 };
+  return make("text", { class: `label ${stateOf(stage)}`, ...place }, text);
+}
+
 function shareMarks(stages, { x, y, radius }, width) {
   const leading = stages.find((stage) => stateOf(stage) === "fail") ?? stages.find((stage) => stage.status === "fail");
   const colours = { pass: "var(--own)", fail: "var(--fail)", known: "var(--known)" };
   return stages.map((stage, at) => {
     const [earlier, height] = [earlierShare(stage), y(shareOf(stage))];
-    const label = stage.deciding ? `${stage.name}: ${stage.deciding.text}` : stage.name;
-    const start = Math.max(CHART.left, Math.min(x(at) - 10, width - label.length * (CHART.characterWidth + 1)));
+    const colour = colours[stateOf(stage)];
+    const dot = { class: stateOf(stage), cx: x(at), cy: height, r: stage.status === "fail" ? radius + 1.5 : radius, fill: colour };
+    const cross = { class: stateOf(stage), d: `M${x(at) - 4} ${height - 4}l8 8m0 -8l-8 8`, stroke: colour, "stroke-width": 2 };
     return [
       earlier !== null && make("line", { x1: x(at), x2: x(at), y1: y(earlier), y2: height, stroke: "var(--total)", opacity: 0.4 }),
       earlier !== null && ring(x(at), y(earlier), radius, "var(--total)"),
-      make("circle", { class: stateOf(stage), cx: x(at), cy: height, r: stage.status === "fail" ? radius + 1.5 : radius, fill: colours[stateOf(stage)] }),
-      stage === leading && make("text", { x: start, y: height - 9, style: `fill:${colours[stateOf(stage)]};font-weight:700` }, label),
+      Number.isFinite(shareOf(stage)) ? make("circle", dot) : make("path", cross),
+      stage === leading && breachLabel(stage, x(at), height, width),
     ];
   });
 }
@@ -66,7 +75,7 @@ function shareChart(testCase, open) {
   if (!stages.length) return null;
   const shares = [...stages.map(shareOf), ...stages.map(earlierShare), 0.1, 3];
   const draw = (width) => {
-    const scale = axes(stages, shares, width, (power) => (Math.abs(power) < 3 ? `${10 ** power}x` : `1e${power}x`).replace(/(\.\d\d)\d+/, "$1"));
+    const scale = axes(stages, shares, width, (power) => `${Math.abs(power) < 3 ? Number(`1e${power}`) : `1e${power}`}x`);
     const limit = scale.y(1);
     return chartFrame("Each stage as a share of its limit. The stage list has the same figures.", width, stages, scale, open, [
       make("rect", { x: CHART.left, width: width - CHART.left, y: limit, height: scale.y(0) - limit, fill: "var(--band)" }),
@@ -81,7 +90,8 @@ function shareChart(testCase, open) {
     has("pass") && { colour: "var(--own)", label: "passed" },
     has("fail") && { colour: "var(--fail)", label: "breach" },
     has("known") && { colour: "var(--known)", label: "known breach" },
-    stages.some((stage) => stage.baseline) && { colour: "var(--total)", label: "in the baseline", isRing: true },
+    stages.some((stage) => !Number.isFinite(shareOf(stage))) && { colour: "var(--fail)", label: "breach with no finite share", sign: "✕" },
+    stages.some((stage) => stage.baseline) && { colour: "var(--total)", label: "in the baseline", sign: "○" },
   ]));
 }
 
@@ -103,6 +113,6 @@ function errorChart(testCase, open) {
   return make("details", {}, make("summary", {}, "Own error, noise floor and total error"), fitted(draw), legend([
     { colour: "var(--own)", label: "own error" },
     { colour: "var(--soft)", label: "noise floor" },
-    { colour: "var(--total)", label: "total error", isRing: true },
+    { colour: "var(--total)", label: "total error", sign: "○" },
   ]));
 }

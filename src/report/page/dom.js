@@ -32,7 +32,7 @@ function scientific(value) {
 
 function multiple(ratio) {
   if (typeof ratio === "string") return ratio;
-  return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e6 ? ratio.toFixed(0) : scientific(ratio)}x`;
+  return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e4 ? ratio.toFixed(0) : scientific(ratio)}x`;
 }
 
 const badge = (state) => make("span", { class: `badge ${state}` }, state.replace("_", " ").toUpperCase());
@@ -75,8 +75,8 @@ function facts(pairs) {
 }
 
 function legend(entries) {
-  const entry = ({ colour, label, isRing }) =>
-    make("span", {}, make("i", isRing ? { class: "ring", style: `border-color:${colour}` } : { style: `background:${colour}` }), label);
+  const entry = ({ colour, label, sign }) =>
+    make("span", {}, sign ? make("b", { style: `color:${colour}` }, `${sign} `) : make("i", { style: `background:${colour}` }), label);
   return make("div", { class: "legend" }, nodesOf(entries).map(entry));
 }
 

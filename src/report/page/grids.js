@@ -1,13 +1,13 @@
 // Stages that repeat, as a grid: decode steps by layers, and a checkpoint's layers by tensors.
-const GRID = { widestCell: 30, tallestCell: 18, height: 520, labelHeight: 15, characterWidth: 6.6 };
+const GRID = { widestCell: 46, tallestCell: 18, height: 520, labelHeight: 15, characterWidth: 6.6 };
 const SEVERITY = { pass: 0, not_run: 1, known: 2, fail: 3 };
 
-// Deeper is nearer to the limit, and for a breach further over it.
-function shade(stage, highestShare) {
+// Deeper is nearer to the limit, and for a breach further over it than the grid's other breaches.
+function shade(stage, { lowest, highest }) {
   const share = shareOf(stage);
   if (stage.status === "not_run") return { fill: "var(--rule)", "fill-opacity": 0.5 };
   if (stage.status === "pass") return { fill: "var(--own)", "fill-opacity": 0.12 + 0.6 * share };
-  const depth = Number.isFinite(share) ? Math.log(share) / Math.log(highestShare) : 1;
+  const depth = Number.isFinite(share) ? 1 - Math.log(highest / share) / Math.log(Math.max(4, highest / lowest)) : 1;
   return { fill: `var(--${stateOf(stage)})`, "fill-opacity": 0.4 + 0.6 * depth };
 }
 
@@ -21,7 +21,8 @@ function grid(label, cells, columnLabel, open) {
   }
   const columns = [...new Set(cells.map(({ column }) => column))].sort((a, b) => a - b);
   const placeOf = new Map(columns.map((column, at) => [column, at]));
-  const highestShare = largest([2, ...cells.map(({ stage }) => shareOf(stage)).filter(Number.isFinite)]);
+  const breaches = [...rows.values()].flatMap((inRow) => [...inRow.values()]).map(shareOf).filter((share) => share >= 1 && Number.isFinite(share));
+  const range = { lowest: smallest(breaches), highest: largest(breaches) };
 
   return fitted((available) => {
     const mostCharacters = Math.floor((available * 0.5) / GRID.characterWidth);
@@ -34,7 +35,7 @@ function grid(label, cells, columnLabel, open) {
       at % Math.ceil(GRID.labelHeight / height) === 0 && make("text", { x: left - 6, y: at * height + 13, "text-anchor": "end" }, shortened(name)),
       [...inRow].map(([column, stage]) => {
         const box = { x: left + placeOf.get(column) * width, y: at * height, width: width - gap, height: height - gap };
-        return make("rect", { class: `cell ${stateOf(stage)}`, ...box, ...shade(stage, highestShare), click: () => open(stage) }, make("title", {}, stageSummary(stage)));
+        return make("rect", { class: `cell ${stateOf(stage)}`, ...box, ...shade(stage, range), click: () => open(stage) }, make("title", {}, stageSummary(stage)));
       }),
     ]);
     let freeFrom = 0;
@@ -58,8 +59,13 @@ const gridLegend = (stages) => legend([
 
 // What a stage is within its step. A layer shares its row with what it caches.
 function rowInStep({ id }) {
-  if (id.holds === "named") return id.step ? id.name.replace(`step.${id.step}.`, "") : id.name;
+  if (id.holds === "named") return id.step ? id.name.replace(/^step\.\d+\./, "") : id.name;
   return { layer: `layer ${id.index}`, cached_key: `layer ${id.index}`, cached_value: `layer ${id.index}`, logits: "logits" }[id.holds];
+}
+
+// A family counts its decode steps from 0, and a trace as its author chose.
+function stepLabel({ id }) {
+  return id.step ? (id.name?.match(/^step\.(\d+)\./)?.[1] ?? String(id.step - 1)) : "prompt";
 }
 
 function decodeGrids(testCase, open) {
@@ -69,9 +75,8 @@ function decodeGrids(testCase, open) {
     const repeated = new Set(later.filter((stage) => requestOf(stage) === request).map(rowInStep));
     const stages = testCase.stages.filter((stage) => requestOf(stage) === request && repeated.has(rowInStep(stage)));
     const cells = stages.map((stage) => ({ row: rowInStep(stage), column: stepOf(stage), stage }));
-    // A family's stages count decode steps from 0, and a trace's count its calls from 1.
-    const first = stages[0].id.holds === "named" ? 1 : 0;
-    const drawing = grid("Decode steps by layers", cells, (step) => (step ? String(step - 1 + first) : "prompt"), open);
+    const labels = new Map(stages.map((stage) => [stepOf(stage), stepLabel(stage)]));
+    const drawing = grid("Decode steps by layers", cells, (step) => labels.get(step), open);
     return make("div", {}, requests.length > 1 && make("p", { class: "soft" }, `Request ${request + 1}`), drawing);
   };
   return later.length > 0 && figure("Decode steps across, layers down", make("div", { class: "grids" }, requests.map(ofRequest)), gridLegend(later));

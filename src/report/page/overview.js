@@ -31,19 +31,20 @@ function header() {
     leadingPlace && !standing?.headline && facts(leadingPlace.stage.facts),
     breachList(),
     standing?.changes.length > 0 && figure("Since the baseline", list(standing.changes)),
+    report.proposed_map && figure("A map under which the trace would fit the model", make("pre", {}, report.proposed_map)),
     remarks.map((remark) => make("p", { class: "soft" }, "Note: ", foldedText(remark))));
 }
 
 function nearest() {
   const item = (place) => [make("b", {}, place.stage.deciding.text), " ", linkTo(place), inCase(place), make("span", { class: "soft" }, `, ${place.stage.deciding.statistic}`)];
-  const content = nearestFirst.length ? list(nearestFirst, item) : make("p", {}, "No stage that passed has any error.");
-  return figure(data.state === "pass" ? "Nearest to a limit" : "Nearest to a limit, of what passed", content);
+  return nearestFirst.length > 0 && figure(data.state === "pass" ? "Nearest to a limit" : "Nearest to a limit, of what passed", list(nearestFirst, item));
 }
 
 function coverage() {
-  const judged = report.cases.reduce((sum, { counts }) => sum + counts.pass + counts.fail + counts.known, 0);
+  const byCase = report.cases.map(({ counts }) => counts.pass + counts.fail + counts.known).filter(Boolean);
+  const judged = byCase.reduce((sum, count) => sum + count, 0);
   const modules = [...new Set(places.flatMap(({ stage }) => (stage.status === "not_run" ? [] : (stage.modules ?? []))))];
-  const sentence = `${counted(judged, "stage")} of ${counted(report.cases.length, "case")} ${judged === 1 ? "was" : "were"} judged${modules.length ? ", which answer for:" : "."}`;
+  const sentence = `${counted(judged, "stage")} in ${counted(byCase.length, "case")}${modules.length ? ", for these modules:" : "."}`;
   return figure("Covered", make("p", {}, sentence), modules.length > 0 && list(modules));
 }
 
@@ -55,7 +56,7 @@ function overview() {
     nearest(),
     coverage(),
     listed("Not covered", report.uncovered),
-    listed("Taken on trust", report.trusted) || figure("Taken on trust", make("p", {}, "Nothing.")),
+    listed("Taken on trust", report.trusted) || (places.length > 0 && figure("Taken on trust", make("p", {}, "Nothing."))),
     listed("The input is too small to exercise", report.unexercised),
     listed("Ruled out below the noise floor", report.below_floor?.ruled_out, fault),
     listed("Too small to test on this input", report.below_floor?.too_small, fault),
