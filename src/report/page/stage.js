@@ -33,6 +33,8 @@ function stageFigures(stage) {
   add("noise floor", stage.noise_floor);
   add("total error", stage.total_error);
   add("loss from quantising", stage.quantisation_loss);
+  add("against the unquantised model", stage.agreement, ({ kl_divergence: divergence, same_top_token: same, positions }) =>
+    `KL divergence ${scientific(divergence)} nats; the same top token at ${same} of ${counted(positions, "position")}`);
   add("routing", stage.choices, ({ made, flips, baseline_flips: ofBaseline }) =>
     `the port decided ${flips} of ${counted(made, "choice")} otherwise than the truth, as near-ties; the reference's own rounding flips ${ofBaseline}`);
   add("tolerance", gate?.enforced, ({ atol, rtol }) => `atol ${atol}, rtol ${rtol}`);
