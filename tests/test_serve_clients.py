@@ -186,6 +186,7 @@ def test_a_large_body_takes_a_small_multiple_of_its_size(server):
         (f'"messages":{hi},"tools":[{many("{}")}]', "limit for an option"),
         (f'"messages":{hi},"metadata":[{many("{}")}]', "assistant"),
         (f'"messages":[{{"role":"user","content":"Hi","name":[{many("[]")}]}}]', "assistant"),
+        (f'"messages":[{{"role":"user","content":"{"a b" * 340_000}"}}]', "no room in the context"),
         (f'"messages":{hi},{keys}', "assistant"),
     ]:
         assert words in server.http.post("/v1/chat/completions", content=f'{{"max_tokens":1,{body}}}').text

@@ -1,11 +1,14 @@
-//! Keeps pictures that cannot fit the context away from the vision tower.
+//! Keeps what cannot fit the context away from the tokenizer and the vision tower.
 
 use crate::error::{Result, refuse};
+use crate::plan::request::Request;
 use crate::ports::iree::media::Size;
 use crate::ports::iree::{Model, Prepared};
 
 /// Left for the chat template, a short question and an answer, when saying which pictures fit.
 const TEXT_ALLOWANCE: usize = 64;
+/// A tokenizer takes about 200 bytes for each byte of text, so a long text is first counted in pieces.
+const PIECE_BYTES: usize = 16 << 10;
 
 pub struct ContextGuard {
     pub context: usize,
@@ -60,6 +63,24 @@ impl ContextGuard {
             "--context {} is below this model's image floor of {floor} tokens. {fitting}. {request}",
             self.context
         ))
+    }
+
+    /// Cutting a text adds a few tokens, so this refuses only one that is far too long.
+    pub fn refuse_long_text(&self, model: &Model, request: &Request) -> Result<()> {
+        let prompt = model.prompter.render(request, model.spec.vision.is_some())?;
+        let (mut rest, mut tokens) = (prompt.as_str(), 0);
+        while rest.len() > PIECE_BYTES {
+            let (piece, later) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            tokens += model.prompter.encode(piece, false)?.len();
+            if tokens > 2 * self.context {
+                refuse!(
+                    "the prompt has over {tokens} tokens, and leaves no room in the context of {}. Send less text.",
+                    self.context
+                );
+            }
+            rest = later;
+        }
+        Ok(())
     }
 
     /// Sets the answer's length: what was asked for, within the room that is left.

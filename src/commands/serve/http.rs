@@ -185,6 +185,7 @@ async fn complete(State(service): State<Arc<Service>>, body: Body) -> Result<Res
     let plan = move || -> Result<_> {
         let chat = Chat::parse(&body)?;
         drop(body);
+        shared.guard.refuse_long_text(&shared.model, &chat.request)?;
         let mut prepared = shared.model.prepare(&chat.request)?;
         shared.guard.admit(&shared.model, &mut prepared, chat.max_tokens)?;
         Ok((prepared, chat))
