@@ -74,4 +74,5 @@ class Lockstep(Endpoint):
         return self._diagnostician.questions(port)
 
     def close(self) -> None:
+        self._diagnostician.close()
         self._session.close()

@@ -1,105 +1,109 @@
-"""Hypotheses about attention: its scale, its heads, and who may see whom."""
+"""Hypotheses about attention's arithmetic: its scale and its heads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
-import torch
 from torch import Tensor
 
-from ..families.qwen import frame_bounds, grid_of, window_plan
-from .positions import rotary_positions
-from .replay import Change
-from .scene import Hypothesis, Scene
+from . import edits
+from .hypothesis import Change, Fit, Hypothesis, Rank, plain
+from .scene import Scene
+
+# Where transformers' attention functions have these arguments, if they are not given by name.
+PLACES = {"attention_mask": 4, "scaling": 5}
 
 
-def _attention(name: str, detail: str, around: Any) -> Hypothesis:
-    return Hypothesis(name, detail, Change(functions={"attention": around}))
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    return args[PLACES[name]] if len(args) > PLACES[name] else kwargs.get(name)
 
 
-def attention_scale(scene: Scene) -> Iterator[Hypothesis]:
-    if "attention" not in scene.functions:
-        return
-    call = scene.functions["attention"]
+def with_argument(scene: Scene, paths: list[str], name: str, make: Callable[[Any, Tensor, Tensor], Any]) -> Change:
+    """`make` gets the argument's own value, the queries and the keys, when one of these modules attends."""
+    chosen = {id(scene.modules[path]) for path in paths}
+
+    def attend(real: Any, *args: Any, **kwargs: Any) -> Any:
+        if id(args[0]) not in chosen:
+            return real(*args, **kwargs)
+        value, place = make(argument(args, kwargs, name), args[1], args[2]), PLACES[name]
+        if len(args) > place:
+            return real(*args[:place], value, *args[place + 1 :], **kwargs)
+        return real(*args, **{**kwargs, name: value})
+
+    return Change(functions={"attention": attend}, patched=paths)
+
+
+def scaled(scene: Scene, paths: list[str], factor: float) -> Change:
+    return with_argument(scene, paths, "scaling", lambda own, query, _: (own or query.shape[-1] ** -0.5) * factor)
+
+
+def attention_sets(scene: Scene) -> Iterator[tuple[str, list[str]]]:
+    """Each set with the words that place it, which a stage with one attention does without."""
+    for names, paths in scene.target_sets(list(scene.attentions)):
+        yield f"in {names}, " if len(scene.attentions) > 1 else "", paths
+
+
+def _spelt_scale(scale: float) -> str:
+    width = scale**-2
+    return f"1/sqrt({width:.0f})" if width > 1.5 and abs(width - round(width)) < 1e-6 * width else plain(scale)
+
+
+def _scale_fit(scene: Scene, where: str, paths: list[str]) -> Fit:
+    call = scene.attentions[paths[0]]
     module, query, _, value = call.args[:4]
     heads, head = query.shape[1], query.shape[-1]
-    own = call.kwargs.get("scaling") or head**-0.5
+    own = argument(call.args, call.kwargs, "scaling") or head**-0.5
+    # Some models scale the queries beforehand.
+    own = float(getattr(module, "scaling", None) or 1) if own == 1 else own
     widths = {head, heads * head, value.shape[-1], 2 * head, head // 2, head * head, 1, heads}
     widths.add(getattr(getattr(module, "config", None), "hidden_size", head))
-    for width in sorted(widths - {0}):
+    likely = [*(width**-0.5 for width in sorted(widths - {0})), own * head**-0.5]
+    return Fit(
+        "attention-scale",
+        own,
+        lambda scale: scaled(scene, paths, scale / own),
+        lambda scale: f"{where}the scores' scale is {scale}; the reference uses {_spelt_scale(own)}",
+        likely,
+        starts=likely,
+        odd_rank=Rank.KNOWN,
+        spell=_spelt_scale,
+    )
 
-        def scaled(attend: Any, *args: Any, scale: float = width**-0.5, **kwargs: Any) -> Any:
-            return attend(*args, **{**kwargs, "scaling": scale})
 
-        yield _attention(
-            "attention-scale", f"scores are scaled by 1/sqrt({width}); the reference uses 1/sqrt({own**-2:.4g})", scaled
-        )
+def attention_scale(scene: Scene) -> Iterator[Fit]:
+    return (_scale_fit(scene, where, paths) for where, paths in attention_sets(scene))
 
 
 def gqa_order(scene: Scene) -> Iterator[Hypothesis]:
     def tiled(attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         times = query.shape[1] // key.shape[1]
-        with patch.object(module, "num_key_value_groups", 1, create=True):
+        with edits.attribute(module, "num_key_value_groups", 1)():
             return attend(module, query, key.repeat(1, times, 1, 1), value.repeat(1, times, 1, 1), *args, **kwargs)
 
-    if "attention" in scene.functions:
-        yield _attention("gqa-order", "KV heads are tiled (0, 1, 0, 1); the reference repeats them (0, 0, 1, 1)", tiled)
+    if any(1 < call.args[2].shape[1] < call.args[1].shape[1] for call in scene.attentions.values()):
+        detail = "KV heads are tiled (0, 1, 0, 1); the reference repeats them (0, 0, 1, 1)"
+        yield Hypothesis("gqa-order", detail, Change(functions={"attention": tiled}))
 
 
-def masks(scene: Scene) -> Iterator[Hypothesis]:
-    def with_mask(hidden: Tensor | None) -> Any:
-        def masked(attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any) -> Any:
-            mask = (
-                None if hidden is None else torch.zeros(hidden.shape, dtype=query.dtype).masked_fill(hidden, -torch.inf)
-            )
-            kwargs.pop("attention_mask", None)
-            return attend(module, query, key, value, mask, **kwargs)
+def head_layout(scene: Scene) -> Iterator[Hypothesis]:
+    def rearranged(arrange: Callable[[Tensor], Tensor], attend: Any, *args: Any, **kwargs: Any) -> Any:
+        output, *rest = attend(*args, **kwargs)
+        return arrange(output).reshape(output.shape), *rest
 
-        return masked
+    def crossed(attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return attend(module, query, value, key, *args, **kwargs)
 
-    if "attention" not in scene.functions or scene.step > 0:
+    if not scene.attentions:
         return
-    yield _attention("mask-missing", "no mask is applied, so tokens see later ones or padding", with_mask(None))
-    for positions in rotary_positions(scene).values():
-        if positions.ndim == 3 and not torch.equal(positions[0], positions[-1]):
-            times = positions[0][:, None]
-            detail = "the causal mask compares M-RoPE positions; the reference compares places in the sequence"
-            yield _attention("mask-from-positions", detail, with_mask(times[..., None, :] > times[..., :, None]))
+    layouts: dict[str, Callable[[Tensor], Tensor]] = {
+        "attention's heads are joined without moving them behind the tokens": lambda own: own.transpose(1, 2),
+        "attention's heads are interleaved; the reference puts them side by side": lambda own: own.mT,
+    }
+    for detail, arrange in layouts.items():
+        yield Hypothesis("head-layout", detail, Change(functions={"attention": partial(rearranged, arrange)}))
+    if all(call.args[2].shape == call.args[3].shape for call in scene.attentions.values()):
+        detail = "attention takes its values for keys, and its keys for values"
+        yield Hypothesis("head-layout", detail, Change(functions={"attention": crossed}))
 
 
-def segments(scene: Scene) -> Iterator[Hypothesis]:
-    """For towers that pack all pictures into one sequence and attend within segments of it."""
-    grid = grid_of(scene.inputs)
-    paths = [path for path in scene.span if path in scene.calls and "cu_seqlens" in scene.calls[path].kwargs]
-    if grid is None or not paths:
-        return
-    frames = frame_bounds(grid)
-    own, everything = scene.calls[paths[0]].kwargs["cu_seqlens"], frames[[0, -1]]
-    towers = [module for module in scene.modules.values() if hasattr(module, "fullatt_block_indexes")]
-    if not torch.equal(own, frames):
-        options = [
-            (
-                "full-attention-everywhere",
-                "the block attends to the whole picture; the reference attends within windows",
-                frames,
-            ),
-            (
-                "full-attention-everywhere",
-                "the block attends to the whole request; the reference attends within windows",
-                everything,
-            ),
-        ]
-    else:
-        joined = ("images-not-isolated", "pictures") if len(grid) > 1 else ("frames-not-isolated", "frames")
-        options = [(joined[0], f"{joined[1]} attend to each other; the reference keeps them apart", everything)]
-        detail = "the block attends within windows; the reference attends to the whole picture"
-        options += [("window-attention-everywhere", detail, window_plan(tower, grid)[1]) for tower in towers]
-    for name, detail, bounds in options:
-
-        def bounded(forward: Any, *args: Any, bounds: Tensor = bounds, **kwargs: Any) -> Any:
-            return forward(*args, **{**kwargs, "cu_seqlens": bounds})
-
-        yield Hypothesis(name, detail, Change(dict.fromkeys(paths, bounded)))
-
-
-HYPOTHESES = [attention_scale, gqa_order, masks, segments]
+HYPOTHESES = [attention_scale, gqa_order, head_layout]

@@ -8,8 +8,8 @@ from unittest.mock import patch
 from torch import Tensor
 
 from ..families.qwen import grid_of, window_plan
-from .replay import Change
-from .scene import Hypothesis, Scene, has_weight
+from .hypothesis import Change, Hypothesis
+from .scene import Scene, has_weight
 
 
 def class_token(scene: Scene) -> Iterator[Hypothesis]:

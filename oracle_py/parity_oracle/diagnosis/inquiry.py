@@ -1,50 +1,121 @@
-"""Tries every hypothesis on a failing stage. The judge, not this, decides which ones hold."""
+"""The search for a failing stage's cause. The contract, which is Rust's, judges the finalists."""
 
-import torch
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
 from torch import Tensor
 
-from ..session import Session
-from . import attention, features, layers, positions, preprocessing
-from .replay import replay
-from .scene import Hypothesis, Scene
+from .conclusion import Candidate, Cause, Verdicts
+from .replay import offered, replay
+from .scene import Scene
+from .search import Clock, Search, Trial
+from .shares import Gauge
+from .sources import KNOWN, sources_for
 
-# A new hypothesis is one generator in one of these modules' lists.
-IN_THE_MODEL = [*layers.HYPOTHESES, *attention.HYPOTHESES, *positions.HYPOTHESES, *features.HYPOTHESES]
+# The search answers this often, so that progress shows and an interrupt is felt.
+SECONDS_PER_ANSWER = 0.25
+# Finalists are all within this factor of the nearest, and a few more to show as evidence.
+NEAR = 1.5
+MOST_FINALISTS = 16
+SHOWN = 4
 
 
-def _distance(port: Tensor, own: Tensor) -> float:
-    if port.numel() != own.numel():
-        return torch.inf
-    return float((port.flatten().double() - own.flatten().double()).norm().nan_to_num(torch.inf, torch.inf))
+@dataclass
+class Described:
+    name: str
+    detail: str
+
+
+@dataclass
+class Searched:
+    tried: int
+    trying: str | None = None
+    finalists: list[Described] = field(default_factory=list)
+
+
+@dataclass
+class Conclusion:
+    cause: Cause | None
+    holding: list[int]
+    notes: list[str]
 
 
 class Inquiry:
-    def __init__(self, session: Session, port: Tensor) -> None:
-        self.scene = Scene(session)
-        self.port = port
-        self.baseline = self.scene.watch()
-        offer = session.offers["baseline"]
-        expected = (
-            offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
-        )
+    def __init__(self, scene: Scene) -> None:
+        self.scene, offers = scene, scene.session.offers
+        self._truth, baseline = offered(offers["truth"]), offered(offers["baseline"])
+        self._gauge = Gauge(scene.port, self._truth, baseline, offers["baseline"].dtype)
+        again = scene.watch()
+        drift = Gauge(again, self._truth, baseline, offers["baseline"].dtype).distance(baseline)
         # If an unchanged replay differs, a changed one proves nothing.
-        self.is_faithful = _distance(expected, self.baseline) <= 0.01 * _distance(port, expected)
-        sources = IN_THE_MODEL if self.scene.step >= 0 else preprocessing.HYPOTHESES
-        self.hypotheses: list[Hypothesis] = (
-            [h for source in sources for h in source(self.scene)] if self.is_faithful else []
-        )
+        self._is_faithful = drift <= 0.01 * self._gauge.distance(baseline)
+        self._search: Search | None = None
+        self._steps: Iterator[str] = iter(())
+        self._clock = Clock()
+        self._finalists: list[Trial] = []
+        self._evaluated: dict[int, Candidate] = {}
+        self._notes: list[str] = []
+
+    def search(self, seconds: float) -> Searched:
+        if not self._is_faithful:
+            self._notes.append(
+                "No cause was looked for: the reference gives another result when it runs the stage again."
+            )
+            return Searched(0)
+        if self._search is None:
+            self._search = Search(self.scene, self._gauge)
+            self._steps = self._search.steps(sources_for(self.scene), KNOWN if self.scene.step >= 0 else [])
+        until = time.monotonic() + SECONDS_PER_ANSWER
+        for name in self._steps:
+            if self._clock.seconds() >= seconds:
+                self._notes.append(
+                    f"The search for a cause stopped after {seconds:g} s. --diagnosis-seconds gives it longer."
+                )
+                break
+            if time.monotonic() > until:
+                return Searched(self._search.tried, name)
+        self._finalists = _finalists(self._search)
+        described = [Described(trial.hypothesis.name, trial.hypothesis.detail) for trial in self._finalists]
+        return Searched(self._search.tried, None, described)
 
     def evaluate(self, index: int) -> tuple[Tensor, Tensor] | None:
-        """The truth and the baseline under one hypothesis, unless it brings the port no nearer."""
-        session, change = self.scene.session, self.hypotheses[index].change
+        """The truth and the baseline under a finalist."""
+        trial, session = self._finalists[index], self.scene.session
+
+        def again(is_truth: bool) -> Tensor:
+            return replay(session, trial.hypothesis.change, is_truth=is_truth)
+
         try:
-            baseline = replay(session, change, is_truth=False)
-            if _distance(self.port, baseline) >= _distance(self.port, self.baseline):
-                return None
-            if not session.routing.open:
-                return replay(session, change, is_truth=True), baseline
-            settled = session.routing.settle_changed(self.port, lambda side: replay(session, change, is_truth=side))
-            return settled.truth, settled.baseline
-        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError):
-            # The change does not fit this model, so it is not what the port did.
+            settled = session.routing.settle_changed(self.scene.port, again) if session.routing.open else None
+            truth, baseline = (settled.truth, settled.baseline) if settled else (again(True), again(False))
+        except Exception as error:  # An edited model can raise anything, and the other finalists still count.
+            assert self._search
+            self._search.failures.append(f'"{trial.hypothesis.detail}" ({type(error).__name__})')
             return None
+        self._evaluated[index] = Candidate(trial.hypothesis, truth, trial.faults)
+        return truth, baseline
+
+    def conclude(self, passing: list[int]) -> Conclusion:
+        verdicts = Verdicts(self._gauge, self._truth)
+        holding = verdicts.holding([self._evaluated[index] for index in passing])
+        indexes = [index for index in passing if any(self._evaluated[index] is held for held in holding)]
+        failures = list(dict.fromkeys(self._search.failures)) if self._search else []
+        if failures:
+            count = "1 hypothesis" if len(failures) == 1 else f"{len(failures)} hypotheses"
+            self._notes.append(f"{count} could not be run: {'; '.join(failures[:2])}{'; ...' * (len(failures) > 2)}")
+        return Conclusion(verdicts.cause(holding), indexes, self._notes)
+
+
+def _finalists(search: Search) -> list[Trial]:
+    """Those that may hold stay in the order that they were tried, which puts the best wording first."""
+    trials = list({trial.hypothesis.detail: trial for trial in search.trials}.values())
+    nearest = min((trial.distance for trial in trials), default=0)
+    near = [trial for trial in trials if trial.distance <= NEAR * nearest or search.is_honest(trial.distance)]
+    if len(near) > MOST_FINALISTS:
+        limit = sorted(trial.distance for trial in near)[MOST_FINALISTS - 1]
+        near = [trial for trial in near if trial.distance <= limit * (1 + 1e-3)][: 2 * MOST_FINALISTS]
+    if not search.is_honest(nearest / 2):
+        return sorted(trials, key=lambda trial: trial.distance)[:SHOWN]
+    others = sorted((trial for trial in trials if trial not in near), key=lambda trial: trial.distance)
+    return [*near, *others[: max(0, SHOWN - len(near))]]

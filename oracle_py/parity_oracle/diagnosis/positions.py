@@ -1,117 +1,235 @@
 """Hypotheses about rotary embeddings and the positions that feed them."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..precision import is_rotary
-from .replay import Change
-from .scene import Hypothesis, Scene
+from ..precision import all_in_f64, is_rotary
+from . import edits
+from .hypothesis import Change, Fit, Hypothesis, Rank, plain
+from .scene import Scene
+from .watcher import Call
 
-THETAS = (1e4, 1e5, 5e5, 1e6)
+THETAS = (1e2, 1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
+
+
+def _positions_of(call: Call) -> Tensor | None:
+    given = [call.kwargs.get("position_ids"), *reversed(call.args)]
+    return next((value for value in given if isinstance(value, Tensor) and not value.is_floating_point()), None)
+
+
+def rotary_modules(scene: Scene) -> list[str]:
+    """Those that this step has run, and that serve the stage."""
+    ends = [*scene.span, scene.tap.module]
+    paths = [path for path in scene.calls if is_rotary(scene.modules[path])]
+    return [path for path in paths if any(end.startswith(path.rpartition(".")[0]) for end in ends)]
 
 
 def rotary_positions(scene: Scene) -> dict[str, Tensor]:
-    """The positions that each rotary module of this step was given."""
-    calls = {path: call for path, call in scene.calls.items() if is_rotary(scene.modules[path])}
-    given = {
-        path: call.kwargs.get("position_ids", call.args[-1] if call.args else None) for path, call in calls.items()
-    }
-    return {path: value for path, value in given.items() if isinstance(value, Tensor) and not value.is_floating_point()}
+    """The positions that each of those was given."""
+    given = {path: _positions_of(scene.calls[path]) for path in rotary_modules(scene)}
+    return {path: positions for path, positions in given.items() if positions is not None}
 
 
-def _with_positions(path: str, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+def _with_positions(path: str, change: Callable[[Tensor], Tensor]) -> Change:
     def moved(forward: Any, *args: Any, **kwargs: Any) -> Any:
-        if "position_ids" in kwargs:
-            return forward(*args, **{**kwargs, "position_ids": change(kwargs["position_ids"])})
-        return forward(*args[:-1], change(args[-1]), **kwargs)
+        own = _positions_of(Call(args, kwargs, None))
 
-    return {path: moved}
+        def given(value: Any) -> Any:
+            return change(value) if own is not None and value is own else value
 
+        return forward(*map(given, args), **{name: given(value) for name, value in kwargs.items()})
 
-@contextmanager
-def _frequencies(module: Any, exact: Tensor) -> Iterator[None]:
-    buffers = module._buffers
-    stored, stored_exact = buffers["inv_freq"], dict(buffers.exact)
-    buffers["inv_freq"] = exact.float()
-    buffers.exact["inv_freq"] = exact
-    try:
-        yield
-    finally:
-        buffers["inv_freq"], buffers.exact = stored, stored_exact
+    return Change({path: moved})
 
 
 def rotation(scene: Scene) -> Iterator[Hypothesis]:
-    def unrotated(rotate: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return query, key
+    if "rotation" not in scene.functions:
+        return
+    # Some models turn queries and keys in one call, and some in two.
+    count = 1 if isinstance(scene.functions["rotation"].output, Tensor) else 2
 
-    def paired(order: Callable[[int], Tensor], keeps_places: bool) -> Any:
-        def rotated(rotate: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-            index = order(query.shape[-1])
-            turned = rotate(query[..., index], key[..., index], *args, **kwargs)
-            return tuple(side[..., index.argsort()] if keeps_places else side for side in turned)
+    def unrotated(rotate: Any, *args: Any, **kwargs: Any) -> Any:
+        return args[0] if count == 1 else args[:count]
 
-        return rotated
+    def paired(order: Callable[[int], Tensor], keeps_places: bool, rotate: Any, *args: Any, **kwargs: Any) -> Any:
+        index = order(args[0].shape[-1])
+        turned = rotate(*(side[..., index] for side in args[:count]), *args[count:], **kwargs)
+        sides = [side[..., index.argsort()] if keeps_places else side for side in ([turned] if count == 1 else turned)]
+        return sides[0] if count == 1 else tuple(sides)
 
     def evens_first(width: int) -> Tensor:
         return torch.arange(width).reshape(-1, 2).T.flatten()
 
-    if "rotation" not in scene.functions:
-        return
-    options = [
+    def halves_woven(width: int) -> Tensor:
+        return evens_first(width).argsort()
+
+    def one_side(turned: int, rotate: Any, *args: Any, **kwargs: Any) -> Any:
+        return tuple(side if at == turned else args[at] for at, side in enumerate(rotate(*args, **kwargs)))
+
+    adjacent = "RoPE turns adjacent channels; the reference pairs the two halves"
+    halves = "RoPE pairs the two halves; the reference turns adjacent channels"
+    options: list[tuple[str, str, Any]] = [
         ("rope-missing", "queries and keys are not rotated", unrotated),
-        ("rope-pairing", "RoPE turns adjacent channels; the reference pairs the two halves", paired(evens_first, True)),
-        (
-            "rope-pairing",
-            "RoPE pairs the two halves; the reference turns adjacent channels",
-            paired(lambda width: evens_first(width).argsort(), False),
-        ),
+        ("rope-pairing", adjacent, partial(paired, evens_first, True)),
+        ("rope-pairing", halves, partial(paired, halves_woven, False)),
     ]
+    if count == 2:
+        options.append(("rope-missing", "keys are not rotated", partial(one_side, 0)))
+        options.append(("rope-missing", "queries are not rotated", partial(one_side, 1)))
     for name, detail, around in options:
         yield Hypothesis(name, detail, Change(functions={"rotation": around}))
 
 
-def frequencies(scene: Scene) -> Iterator[Hypothesis]:
-    for path in rotary_positions(scene):
-        module = scene.modules[path]
-        own = module._buffers.get("inv_freq")
-        if own is None or len(own) < 2:
-            continue
-        for theta in THETAS:
-            exact = theta ** -(torch.arange(len(own), dtype=torch.float64) / len(own))
-            detail = f"RoPE's theta is {theta:.0f}; the reference uses {float(own[1]) ** -len(own):.3g}"
-            if not torch.allclose(exact.float(), own):
-                yield Hypothesis("rope-theta", detail, Change(patches=[partial(_frequencies, module, exact)]))
-        rounded: list[Callable[[], Any]] = [partial(_frequencies, module, own.bfloat16().double())]
-        coarse = _with_positions(path, lambda positions: positions.bfloat16().long())
-        yield Hypothesis("rope-low-precision", "RoPE's frequencies are rounded to bf16", Change(patches=rounded))
-        yield Hypothesis("rope-low-precision", "RoPE's positions are rounded to bf16", Change(coarse))
-        yield Hypothesis(
-            "rope-low-precision",
-            "RoPE's positions and frequencies are rounded to bf16",
-            Change(coarse, patches=rounded),
+@dataclass
+class Table:
+    """One buffer of frequencies. A model may have one for each type of layer."""
+
+    module: Any
+    path: str
+    layer_type: str
+
+    @property
+    def buffer(self) -> str:
+        return f"{self.layer_type}_inv_freq".lstrip("_")
+
+    def settings(self, config: Any = None) -> dict[str, Any]:
+        every = getattr(config or getattr(self.module, "config", None), "rope_parameters", None) or {}
+        return (every.get(self.layer_type) if self.layer_type else every) or {}
+
+    @property
+    def scaling(self) -> str | None:
+        kind = self.settings().get("rope_type")
+        return kind if kind in ("linear", "dynamic", "yarn", "longrope", "llama3") else None
+
+    def frequencies(self) -> Tensor:
+        own: Tensor = dict.__getitem__(self.module._buffers, self.buffer)
+        return own
+
+    def with_frequencies(self, exact: Tensor) -> Change:
+        return Change(patches=[partial(edits.buffer, self.module, self.buffer, lambda: exact)], patched=[self.path])
+
+    def with_settings(self, **settings: Any) -> Change:
+        """The module as transformers would build it from another config."""
+        config = copy.copy(self.module.config)
+        vars(config)["rope_parameters"] = copy.deepcopy(config.rope_parameters)
+        self.settings(config).update(settings)
+        with all_in_f64():
+            rebuilt = type(self.module)(config)
+        change = self.with_frequencies(rebuilt._buffers[self.buffer].double())
+        derived = [name for name in vars(rebuilt) if name.endswith(("attention_scaling", "rope_type"))]
+        change.patches += [edits.attribute(self.module, name, vars(rebuilt)[name]) for name in derived]
+        return change
+
+    def with_theta(self, theta: float) -> Change:
+        return self.with_settings(rope_theta=theta) if self.scaling else self.with_frequencies(self._plain(theta))
+
+    def _plain(self, theta: float) -> Tensor:
+        count = len(self.frequencies())
+        return torch.tensor(theta, dtype=torch.float64) ** -(torch.arange(count, dtype=torch.float64) / count)
+
+    def theta(self) -> float | None:
+        """`None` if the frequencies do not follow from one."""
+        own = self.frequencies()
+        if self.scaling:
+            return float(self.settings()["rope_theta"])
+        if own.ndim != 1 or len(own) < 2 or not own[1] > 0:
+            return None
+        theta = float(self.settings().get("rope_theta") or f"{float(own[1]) ** -len(own):.4g}")
+        return theta if torch.allclose(self._plain(theta).float(), own.float(), rtol=1e-3) else None
+
+    def unscaled(self) -> Hypothesis:
+        detail = f"`rope_scaling` ({self.scaling}) is ignored"
+        return Hypothesis("rope-scaling", detail, self.with_settings(rope_type="default"))
+
+
+def tables_of(scene: Scene, path: str) -> list[Table]:
+    module = scene.modules[path]
+    names = [name for name in module._buffers if name.endswith("inv_freq") and "original" not in name]
+    return [Table(module, path, name.removesuffix("inv_freq").rstrip("_")) for name in names]
+
+
+def _theta_fit(table: Table, own: float, others: list[float]) -> Fit:
+    where = f" in the {table.layer_type} layers" if table.layer_type else ""
+    likely = sorted({*THETAS, *others} - {own})
+
+    def sentence(theta: str) -> str:
+        return f"RoPE's theta is {theta}{where}; the reference uses {plain(own)}"
+
+    return Fit("rope-theta", own, table.with_theta, sentence, likely, starts=likely, odd_rank=Rank.SETTING)
+
+
+def _scaling(table: Table) -> Iterator[Hypothesis | Fit]:
+    yield table.unscaled()
+    factor = f"{table.layer_type}_attention_scaling".lstrip("_")
+    if getattr(table.module, factor, 1) != 1:
+        change = Change(patches=[edits.attribute(table.module, factor, 1.0)], patched=[table.path])
+        yield Hypothesis("rope-scaling", "the attention factor of `rope_scaling` is left out of the table", change)
+    if table.scaling != "linear" and "factor" in table.settings():
+        detail = f"`rope_scaling` is linear; the config has {table.scaling}"
+        yield Hypothesis("rope-scaling", detail, table.with_settings(rope_type="linear"))
+    if own := table.settings().get("factor"):
+        likely = [2.0**power for power in range(7) if 2.0**power != own]
+        yield Fit(
+            "rope-scaling",
+            own,
+            lambda factor: table.with_settings(factor=factor),
+            lambda factor: f"the factor of `rope_scaling` is {factor}; the config has {plain(own)}",
+            likely,
+            starts=likely,
         )
 
 
-def sequential_positions(scene: Scene) -> Iterator[Hypothesis]:
-    if "attention" not in scene.functions:
+def frequencies(scene: Scene) -> Iterator[Hypothesis | Fit]:
+    for path in rotary_modules(scene):
+        tables = tables_of(scene, path)
+        thetas = [theta for table in tables if (theta := table.theta())]
+        for table in tables:
+            if table.scaling:
+                yield from _scaling(table)
+            if own := table.theta():
+                yield _theta_fit(table, own, thetas)
+                if table.scaling:
+                    detail = f"`rope_scaling` is ignored, and RoPE's theta is {plain(1e4)} for {plain(own)}"
+                    yield Hypothesis("rope-scaling", detail, table.with_settings(rope_type="default", rope_theta=1e4))
+            rounded = table.with_frequencies(table.frequencies().bfloat16().double())
+            yield Hypothesis("rope-low-precision", "RoPE's frequencies are rounded to bf16", rounded)
+            coarse = _with_positions(path, lambda positions: positions.bfloat16().long())
+            yield Hypothesis("rope-low-precision", "RoPE's positions are rounded to bf16", coarse)
+            detail = "RoPE's positions and frequencies are rounded to bf16"
+            yield Hypothesis("rope-low-precision", detail, coarse.together_with(rounded))
+
+
+def other_positions(scene: Scene) -> Iterator[Hypothesis]:
+    if not scene.attentions:
         return
-    seen = scene.functions["attention"].args[2].shape[-2]
+    seen = [*scene.attentions.values()][-1].args[2].shape[-2]
     for path, positions in rotary_positions(scene).items():
+        options: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {}
         if positions.ndim == 3:
-            plain = _with_positions(path, lambda own: torch.arange(seen - own.shape[-1], seen).expand_as(own))
-            if scene.step == 0:
-                yield Hypothesis(
-                    "position-routing", "positions count 0, 1, 2; the reference uses M-RoPE's", Change(plain)
-                )
-            else:
-                yield Hypothesis(
-                    "mrope-delta-lost", "the position is the cache's length, without the M-RoPE delta", Change(plain)
-                )
+            routed = ("position-routing", "positions count 0, 1, 2; the reference uses M-RoPE's")
+            lost = ("mrope-delta-lost", "the position is the cache's length, without the M-RoPE delta")
+            options[lost if scene.step else routed] = lambda own: torch.arange(seen - own.shape[-1], seen).expand_as(
+                own
+            )
+            swapped = ("position-axes", "the positions' height and width are swapped")
+            options[swapped] = lambda own: torch.cat([own[:-2], own[-2:].flip(0)])
+        options["position-shifted", "every position is 1 too high"] = lambda own: own + 1
+        options["position-shifted", "every position is 1 too low"] = lambda own: own - 1
+        options["rope-direction", "RoPE turns the other way, as if positions were negative"] = lambda own: -own
+        first = _positions_of(scene.watcher.first_rotations[path])
+        if scene.step > 0:
+            options["position-restarted", "this step's positions start again at 0"] = lambda own: own - own.min()
+        if scene.step > 0 and first is not None and first.shape[-1] >= positions.shape[-1]:
+            again = partial(lambda first, own: first[..., : own.shape[-1]].expand_as(own), first)
+            options["position-restarted", "this step has the first step's positions again"] = again
+        for (name, detail), change in options.items():
+            yield Hypothesis(name, detail, _with_positions(path, change))
 
 
-HYPOTHESES = [rotation, frequencies, sequential_positions]
+HYPOTHESES = [rotation, frequencies, other_positions]

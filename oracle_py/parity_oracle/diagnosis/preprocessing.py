@@ -2,92 +2,52 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import PIL.Image
 import torch
 from torch import Tensor
-from torchvision.transforms.v2 import functional
 
 from ..families.qwen import grid_of
 from ..processing import media_processor
 from ..stages import Holds
-from .replay import Change
-from .scene import Hypothesis, Scene
+from .hypothesis import Change, Hypothesis
+from .pixels import Variant, constants, resizes
+from .scene import Scene
 
-FILTERS = {0: "nearest", 1: "Lanczos", 2: "bilinear", 3: "bicubic"}
 
-
-def _reprocessed(scene: Scene, *settings: tuple[Any, str, Any]) -> Change:
-    """Runs the processor again with some attributes set."""
+def _reprocessed(scene: Scene, variant: Variant) -> Hypothesis:
+    """Runs the processor again."""
 
     @contextmanager
     def applied() -> Iterator[None]:
-        with ExitStack() as stack:
-            for owner, name, value in settings:
-                stack.enter_context(patch.object(owner, name, value, create=True))
-            stack.enter_context(patch.dict(vars(scene.script), processed=scene.script.process()))
+        with variant.applied(), patch.dict(vars(scene.script), processed=scene.script.process()):
             yield
 
-    return Change(patches=[applied])
+    return Hypothesis(variant.name, variant.detail, Change(patches=[applied]))
 
 
 def _media(scene: Scene) -> Any:
     return media_processor(scene.script.family.processor, scene.script.request)
 
 
-def _resize_with_pillow(images: Tensor, size: list[int], interpolation: Any, antialias: bool) -> Tensor:
-    pictures = [functional.to_pil_image(image) for image in images.reshape(-1, *images.shape[-3:])]
-    resample = PIL.Image.Resampling[interpolation.name]
-    resized = [functional.pil_to_tensor(picture.resize((size[1], size[0]), resample)) for picture in pictures]
-    return torch.stack(resized).reshape(*images.shape[:-2], *size)
-
-
 def pixels(scene: Scene) -> Iterator[Hypothesis]:
     if scene.stage.holds != Holds.RESIZED:
         return
-    media = _media(scene)
     yield Hypothesis(
         "channel-order", "the channels are BGR; the reference has RGB", Change(output=lambda own: own.flip(-1))
     )
-    yield Hypothesis(
-        "exif-ignored",
-        "the EXIF orientation is not applied",
-        _reprocessed(scene, (scene.script.request, "apply_exif", False)),
-    )
-    half_up = (sys.modules[type(media).__module__], "round", lambda number: math.floor(number + 0.5))
-    yield Hypothesis(
-        "resize-rounding",
-        "a tie in the size is rounded up; the reference rounds it to even",
-        _reprocessed(scene, half_up),
-    )
-    detail = "the resize is Pillow's; the reference uses torchvision's, which rounds differently"
-    yield Hypothesis("resize-library", detail, _reprocessed(scene, (functional, "resize", _resize_with_pillow)))
-    for number, title in FILTERS.items():
-        detail = f"the resize is {title}; the reference uses {FILTERS.get(int(media.resample), 'another filter')}"
-        yield Hypothesis("resize-filter", detail, _reprocessed(scene, (media, "resample", number)))
+    yield from (_reprocessed(scene, variant) for variant in resizes(_media(scene), scene.script.request))
 
 
 def patches(scene: Scene) -> Iterator[Hypothesis]:
     if scene.stage.holds != Holds.PATCHES:
         return
     media = _media(scene)
-    known = [
-        (type(media).image_mean, type(media).image_std),
-        ([0.5] * 3, [0.5] * 3),
-        ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-    ]
-    for mean, std in dict.fromkeys((tuple(mean), tuple(std)) for mean, std in known):
-        own = f"{list(media.image_mean)} and {list(media.image_std)}"
-        detail = f"the mean is {list(mean)} and the std {list(std)}; the checkpoint says {own}"
-        yield Hypothesis(
-            "normalise-constants", detail, _reprocessed(scene, (media, "image_mean", mean), (media, "image_std", std))
-        )
+    yield from (_reprocessed(scene, variant) for variant in constants(media))
 
     grid = grid_of(scene.script.processed.inputs)
     if grid is None:

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
 from ..session import Session
 from ..wire import Endpoint, Offered, read
-from .inquiry import Inquiry
+from . import faint
+from .inquiry import Conclusion, Inquiry, Searched
 from .parts import materials, parts, to_dump_next
+from .scene import Scene
+from .watcher import Watcher
 
 
 @dataclass
@@ -29,18 +31,25 @@ class Diagnostician:
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.watcher = Watcher(session)
+        self.memory = faint.Memory()
 
     def questions(self, port: Offered) -> "Questions":
         return Questions(self, port)
 
+    def close(self) -> None:
+        self.watcher.close()
+        self.memory = faint.Memory()
+
 
 class Questions(Endpoint):
     def __init__(self, diagnostician: Diagnostician, port: Offered) -> None:
-        self._diagnostician, self._port = diagnostician, port
+        self._session, self._watcher, self._memory = diagnostician.session, diagnostician.watcher, diagnostician.memory
+        self._port = port
 
     @cached_property
     def _inquiry(self) -> Inquiry:
-        return Inquiry(self._diagnostician.session, read(self._port))
+        return Inquiry(Scene(self._session, self._watcher, read(self._port)))
 
     def outline(self) -> Outline:
         scene = self._inquiry.scene
@@ -54,19 +63,18 @@ class Questions(Endpoint):
         truths, baselines = (parts(self._inquiry.scene, is_truth) for is_truth in (True, False))
         return {name: Pair(truth, baselines[name]) for name, truth in truths.items()}
 
-    def search(self, seconds: float) -> dict[str, Any]:
-        found = [{"name": one.name, "detail": one.detail} for one in self._inquiry.hypotheses]
-        return {"tried": len(found), "trying": None, "finalists": found}
+    def search(self, seconds: float) -> Searched:
+        return self._inquiry.search(seconds)
 
     def evaluate(self, index: int) -> Pair | None:
         result = self._inquiry.evaluate(index)
         return Pair(*result) if result else None
 
-    def conclude(self, passing: list[int]) -> dict[str, Any]:
-        held = [self._inquiry.hypotheses[index] for index in passing]
-        is_alone = len({one.name for one in held}) == 1
-        cause = {"name": held[0].name, "detail": held[0].detail, "confirmed": is_alone} if held else None
-        return {"cause": cause, "holding": passing, "notes": []}
+    def conclude(self, passing: list[int]) -> Conclusion:
+        return self._inquiry.conclude(passing)
 
-    def shares(self, limits: Any) -> dict[str, Any]:
-        return {"found": None, "tested": {}, "notes": []}
+    def shares(self, limits: faint.Limits) -> faint.Shares:
+        entry = self._watcher.entry()
+        if entry is None:
+            return faint.Shares()
+        return faint.shares(self._session, self._watcher, self._memory, limits, read(self._port), entry)

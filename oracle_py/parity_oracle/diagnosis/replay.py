@@ -1,59 +1,63 @@
-"""Runs the oracle again up to the failing stage, with something changed."""
+"""Runs the oracle's current stage again, with something changed."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..instrument import Forward
+from ..instrument import Forward, listening
 from ..passes import Offer, Pass, cast_cache, snapshot
-from ..precision import Precision, current, truth_for
+from ..precision import Precision, cast_floats, computing_in, current, truth_for
 from ..session import Session
+from ..taps import Tap, selected
+from .hypothesis import Change
+from .watcher import Entry, is_cache
 
-# Stands in for a call: it gets the real callable first, then the arguments.
-Around = Callable[..., Any]
+__all__ = ["Change", "replay"]
 
-
-@dataclass
-class Change:
-    """One way in which a port may differ from the reference."""
-
-    # By module path. Earlier stages are the port's, so only the failing one feels any change.
-    modules: dict[str, Around] = field(default_factory=dict)
-    # "attention" or "rotation".
-    functions: dict[str, Around] = field(default_factory=dict)
-    # Context managers to hold during the run, each made anew.
-    patches: list[Callable[[], Any]] = field(default_factory=list)
-    # Applied to the stage's tensor at the end.
-    output: Callable[[Tensor], Tensor] | None = None
+# How many stages past the current one a replay goes to read another module's output.
+STAGES_AHEAD = 3
 
 
-class _ReachedError(BaseException):
-    def __init__(self, tensor: Tensor) -> None:
+class ReachedError(BaseException):
+    def __init__(self, tensor: Tensor | None) -> None:
         self.tensor = tensor
 
 
-class _Replay(Pass):
-    def __init__(self, session: Session, precision: Precision, is_truth: bool, change: Change, use_mixed: bool) -> None:
-        super().__init__(
-            session.script, precision, self._answer, is_truth=is_truth, mixed=session.mixed if use_mixed else None
-        )
-        self.change = change
+def shown(tap: Tap, own: Tensor) -> Tensor:
+    """As the judge sees it."""
+    tensor, masked = tap.view.show(own), tap.view.masked_rows(own)
+    return tensor if masked is None else tensor.masked_fill(masked[..., None], 0)
+
+
+def offered(offer: Offer) -> Tensor:
+    return offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
+
+
+class Replay(Pass):
+    """`dtype` stands in for the port's own."""
+
+    def __init__(self, session: Session, change: Change, *, is_truth: bool, dtype: torch.dtype | None = None) -> None:
         self.original = session.passes["truth" if is_truth else "baseline"].run
+        precision = self.original.precision if dtype is None else truth_for(dtype) if is_truth else Precision(dtype)
+        mixed = session.mixed if dtype is None and not is_truth else None
+        super().__init__(session.script, precision, self._answer, is_truth=is_truth, mixed=mixed)
+        self.session, self.change = session, change
         self.failing = session.offers["truth"].tap
         self.supplied = {name: tensor for name, tensor in session.supplied.items() if name != self.failing.stage}
         # A layer's cache is written inside the layer, so that must run again.
         self.rerun = set(session.span) if not self.failing.module else set()
+        self.goes_on = change.read_from is not None
+        self._stages_past = 0
 
     def _answer(self, offer: Offer) -> Tensor | None:
-        if offer.tap.stage == self.failing.stage:
-            shown = (
-                offer.tensor if offer.masked_rows is None else offer.tensor.masked_fill(offer.masked_rows[..., None], 0)
-            )
-            raise _ReachedError(shown)
+        if offer.tap.stage == self.failing.stage and not self.goes_on:
+            raise ReachedError(offered(offer))
+        if self._stages_past or offer.tap.stage == self.failing.stage:
+            self._stages_past += 1
+        if self._stages_past > STAGES_AHEAD:
+            raise ReachedError(None)
         return self.supplied.get(offer.tap.stage)
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,34 +70,65 @@ class _Replay(Pass):
             return blank if outline[0] is None else (blank, *outline[0])
         around = self.change.modules.get(call[0])
         changed = forward if around is None else lambda *args, **kwargs: around(forward, *args, **kwargs)
-        return super().compute(call, changed, args, kwargs)
+        output = super().compute(call, changed, args, kwargs)
+        if call[0] == self.change.read_from and (own := selected(output, "output")) is not None:
+            raise ReachedError(shown(self.failing, own))
+        return output
 
     def function(self, kind: str, function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         around = self.change.functions.get(kind)
         return around(function, *args, **kwargs) if around else super().function(kind, function, args, kwargs)
 
-    def reach(self) -> Tensor:
+    def _cache_at_start(self) -> Any:
+        cache = snapshot(self.original.step_start["cache"])
+        cast_cache(cache, self.precision.dtype)
+        return cache
+
+    def _from_step_start(self) -> Tensor | None:
         try:
             if self.original.step_index < 0:
                 self.script.prepare(self)
             else:
-                start = dict(self.original.step_start)
-                start["cache"] = snapshot(start["cache"])
-                cast_cache(start["cache"], self.precision.dtype)
-                self.run_step(self.original.step_index, start)
-        except _ReachedError as reached:
+                self.run_step(self.original.step_index, {**self.original.step_start, "cache": self._cache_at_start()})
+        except ReachedError as reached:
             return reached.tensor
-        raise RuntimeError(f"the replay never reached {self.failing.stage}")
+        return None
+
+    def _from_entry(self, entry: Entry) -> Tensor | None:
+        def given(value: Any) -> Any:
+            if is_cache(value):
+                return self._cache_at_start()
+            for path, table in entry.tables.items():
+                if value is table.output:
+                    return called(path, table.args, table.kwargs)
+            is_activation = isinstance(value, Tensor | tuple) and getattr(value, "ndim", 2) > 1
+            cast = cast_floats(value, self.precision.dtype) if is_activation else value
+            # A model may write into its activations.
+            return cast.clone() if cast is value and value is entry.first_tensor else cast
+
+        def called(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            forward = self.script.oracle.modules[path].forward
+            return forward(*map(given, args), **{name: given(value) for name, value in kwargs.items()})
+
+        with computing_in(self.precision), listening(self):
+            own = selected(called(entry.path, entry.args, entry.kwargs), self.failing.select)
+            return None if own is None else shown(self.failing, own)
+
+    def reach(self, entry: Entry | None = None) -> Tensor | None:
+        """With `entry`, only the stage's own module runs, on the arguments that it had."""
+        with self.session.routing.replaying(), ExitStack() as stack:
+            for patch in self.change.patches:
+                stack.enter_context(patch())
+            tensor = self._from_entry(entry) if entry else self._from_step_start()
+        return self.change.output(tensor) if self.change.output and tensor is not None else tensor
 
 
-def replay(session: Session, change: Change, *, is_truth: bool, dtype: torch.dtype | None = None) -> Tensor:
-    """The failing stage's truth or baseline under `change`. `dtype` stands in for the port's own."""
-    if dtype is None:
-        precision = session.passes["truth" if is_truth else "baseline"].run.precision
-    else:
-        precision = truth_for(dtype) if is_truth else Precision(dtype)
-    with session.routing.replaying(), ExitStack() as stack:
-        for patch in change.patches:
-            stack.enter_context(patch())
-        tensor = _Replay(session, precision, is_truth, change, use_mixed=dtype is None and not is_truth).reach()
-    return change.output(tensor) if change.output else tensor
+def replay(
+    session: Session, change: Change, *, is_truth: bool, dtype: torch.dtype | None = None, entry: Entry | None = None
+) -> Tensor:
+    """The current stage's truth or baseline under `change`. `entry` is a short cut, where the change allows it."""
+    run = Replay(session, change, is_truth=is_truth, dtype=dtype)
+    tensor = run.reach(entry if entry and entry.feels_all_of(change) else None)
+    if tensor is None:
+        raise RuntimeError("the model never reached the stage")
+    return tensor

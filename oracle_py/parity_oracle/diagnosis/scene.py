@@ -1,55 +1,51 @@
-"""What the failing stage is made of, found by the kind of module and by watching it run."""
+"""What the current stage is made of, found by the kind of module and by watching it run."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..session import Session
-from .replay import Change, replay
+from .hypothesis import Change, Hypothesis
+from .replay import replay
+from .watcher import Call, Watcher, is_within
 
-# With more targets than this, they are tried in groups and not one by one.
+__all__ = ["Call", "Hypothesis", "Scene", "has_weight"]
+
+# With more targets than this, they are tried in groups first, and one by one only afterwards.
 SINGLE_TARGETS = 10
-
-
-@dataclass
-class Hypothesis:
-    name: str
-    # Completes "Cause: ...".
-    detail: str
-    change: Change
-
-
-@dataclass
-class Call:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
+SPELT_TARGETS = 4
 
 
 class Scene:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, watcher: Watcher, port: Tensor) -> None:
+        self.session, self.watcher, self.port = session, watcher, port
         self.script: Any = session.script
         self.model = session.script.oracle.model
         self.modules = session.script.oracle.modules
-        self.stage = session.offers["truth"].tap.stage
+        self.tap = session.offers["truth"].tap
+        self.stage = self.tap.stage
         self.step = session.passes["truth"].run.step_index
         self.span = list(dict.fromkeys(session.span)) if self.step >= 0 else []
         # The last call of each module that this step really ran, and of attention and rotation.
         self.calls: dict[str, Call] = {}
         self.functions: dict[str, Call] = {}
+        # The last call of attention by each module of the span.
+        self.attentions: dict[str, Call] = {}
         self.inputs: dict[str, Any] = {}
 
     def watch(self) -> Tensor:
         """Replays the stage unchanged, and returns its baseline."""
+        paths = {id(self.modules[path]): path for path in self.span}
 
         def keeping(where: dict[str, Call], name: str) -> Any:
             def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-                where[name] = Call(args, kwargs, None)
-                where[name].output = function(*args, **kwargs)
-                return where[name].output
+                where[name] = made = Call(args, kwargs, None)
+                if where is self.functions and name == "attention" and id(args[0]) in paths:
+                    self.attentions[paths[id(args[0])]] = made
+                made.output = function(*args, **kwargs)
+                return made.output
 
             return call
 
@@ -59,26 +55,57 @@ class Scene:
         self.inputs = self.calls[""].kwargs if "" in self.calls else {}
         return baseline
 
+    @property
+    def holders(self) -> list[str]:
+        """The span, and the modules around it: their own code may have run since the stage before."""
+        ends = [*self.span, self.tap.module]
+        around = [path for path in self.calls if any(is_within(inner, path) for inner in ends)]
+        return list(dict.fromkeys([*self.span, *around]))
+
     def short(self, path: str) -> str:
-        """A module's path from the failing block on."""
-        block = self.session.offers["truth"].tap.module
-        return path.removeprefix(f"{block}.") if block else path
+        """A path from the failing block on."""
+        return path.removeprefix(f"{self.tap.module}.") if self.tap.module else path
+
+    def spelt(self, paths: list[str]) -> str:
+        names = [f"`{self.short(path)}`" for path in paths]
+        if len(names) > SPELT_TARGETS:
+            return f"{names[0]} and {len(names) - 1} like it"
+        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
     def of_kind(self, test: Callable[[Any], bool]) -> list[str]:
         return [path for path in self.span if test(self.modules[path])]
 
     def target_sets(self, paths: list[str]) -> Iterator[tuple[str, list[str]]]:
-        """Each alone, then those with one parent or one name, then all: a mistake is often made in shared code."""
-        sets = [[path] for path in paths] if len(paths) <= SINGLE_TARGETS else []
-        for part in (0, 2):
-            groups: dict[str, list[str]] = {}
-            for path in paths:
-                groups.setdefault(path.rpartition(".")[part], []).append(path)
-            sets += groups.values() if len(groups) <= SINGLE_TARGETS else []
-        for chosen in dict.fromkeys(map(tuple, filter(None, [*sets, paths]))):
-            names = [self.short(path) for path in chosen]
-            yield " and ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} like it", list(chosen)
+        """Each alone, and those with one parent, name or class: a mistake is often made in shared code."""
+        keys: list[Callable[[str], Hashable]] = [
+            lambda path: path.rpartition(".")[0],
+            lambda path: path.rpartition(".")[2],
+            role_of,
+            lambda path: type(self.modules[path]),
+            lambda path: None,
+        ]
+        for chosen in alone_and_in_groups(paths, keys):
+            yield self.spelt(chosen), chosen
+
+
+def role_of(path: str) -> str:
+    """The same in every layer."""
+    return re.sub(r"\.\d+", ".*", f".{path}", count=1)
+
+
+def alone_and_in_groups(paths: list[str], keys: list[Callable[[str], Hashable]]) -> list[list[str]]:
+    groups: dict[tuple[int, Hashable], list[str]] = {}
+    for at, key in enumerate(keys):
+        for path in paths:
+            groups.setdefault((at, key(path)), []).append(path)
+    singles, grouped = [[path] for path in paths], sorted(groups.values(), key=len)
+    sets = [*singles, *grouped] if len(paths) <= SINGLE_TARGETS else [*grouped, *singles]
+    return [list(chosen) for chosen in dict.fromkeys(map(tuple, sets))]
 
 
 def has_weight(module: nn.Module, name: str) -> bool:
     return dict.get(module._parameters, name) is not None
+
+
+def verb(paths: list[str], one: str, several: str) -> str:
+    return one if len(paths) == 1 else several

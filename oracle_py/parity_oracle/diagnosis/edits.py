@@ -1,0 +1,87 @@
+"""The few ways in which a hypothesis alters the model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..taps import selected, with_selected
+from .hypothesis import Around, Change
+from .scene import Scene
+from .watcher import first_tensor
+
+
+@contextmanager
+def _entry(table: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
+    had, held = key in table, dict.get(table, key)
+    dict.__setitem__(table, key, value)
+    try:
+        yield
+    finally:
+        if had:
+            dict.__setitem__(table, key, held)
+        else:
+            dict.__delitem__(table, key)
+
+
+def attribute(owner: Any, name: str, value: Any) -> Callable[[], Any]:
+    """Past the owner's own checks, since a config refuses values that a port may well have."""
+    return partial(_entry, vars(owner), getattr(owner, "attribute_map", {}).get(name, name), value)
+
+
+def with_attributes(scene: Scene, places: list[tuple[str, str]], value: Any) -> Change:
+    """`places` are modules' paths, each with an attribute's name."""
+    patches = [attribute(scene.modules[path], name, value) for path, name in places]
+    return Change(patches=patches, patched=[path for path, _ in places])
+
+
+def stored(scene: Scene, name: str) -> Tensor:
+    """A weight or a buffer by its name in the checkpoint, as the oracle reads it."""
+    path, _, key = name.rpartition(".")
+    module = scene.modules[path]
+    own: Tensor = dict.get(module._parameters, key, dict.get(module._buffers, key))
+    overlay: dict[int, Tensor] = scene.script.oracle.weights.overlay
+    return overlay.get(id(own), own).detach()
+
+
+@contextmanager
+def _weight(weights: Any, own: Tensor, make: Callable[[], Tensor]) -> Iterator[None]:
+    with _entry(weights.overlay, id(own), make().contiguous()):
+        yield
+
+
+@contextmanager
+def buffer(module: Any, key: str, make: Callable[[], Tensor]) -> Iterator[None]:
+    other = make()
+    with _entry(module._buffers, key, other.float()), _entry(module._buffers.exact, key, other):
+        yield
+
+
+def with_tensors(scene: Scene, makers: dict[str, Callable[[], Tensor]]) -> Change:
+    """By name in the checkpoint. Each tensor is made only while it is needed."""
+    patches: list[Callable[[], Any]] = []
+    for name, make in makers.items():
+        path, _, key = name.rpartition(".")
+        own = dict.get(scene.modules[path]._parameters, key)
+        if own is None:
+            patches.append(partial(buffer, scene.modules[path], key, make))
+        else:
+            patches.append(partial(_weight, scene.script.oracle.weights, own, make))
+    return Change(patches=patches, patched=[name.rpartition(".")[0] for name in makers])
+
+
+def on_output(edit: Callable[[Tensor, Any], Tensor]) -> Around:
+    """`edit` gets a module's first output and its first input."""
+
+    def call(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        own = selected(output, "output")
+        return output if own is None else with_selected(output, "output", edit(own, first_tensor(args, kwargs)))
+
+    return call
+
+
+def gain(paths: list[str], factor: float) -> Change:
+    return Change(dict.fromkeys(paths, on_output(lambda own, _: own * factor)))

@@ -1,0 +1,134 @@
+"""What a source of hypotheses yields: an edit of the reference with its sentence, or one with a number to fit."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor
+
+# Stands in for a call: it gets the real callable first, then the arguments.
+Around = Callable[..., Any]
+
+
+@dataclass
+class Change:
+    """One way in which a port may differ from the reference."""
+
+    # By module path. Earlier stages are the port's, so only the failing one feels any change.
+    modules: dict[str, Around] = field(default_factory=dict)
+    # "attention" or "rotation".
+    functions: dict[str, Around] = field(default_factory=dict)
+    # Context managers to hold during the run, each made anew.
+    patches: list[Callable[[], Any]] = field(default_factory=list)
+    # Applied to the stage's tensor at the end.
+    output: Callable[[Tensor], Tensor] | None = None
+    # The modules that `patches` affect, if that is known. A change within one block needs only that block run.
+    patched: Sequence[str] | None = None
+    # A module whose output is read in place of the stage's own.
+    read_from: str | None = None
+
+    def together_with(self, other: "Change") -> "Change":
+        is_placed = all(side.patched is not None or not side.patches for side in (self, other))
+        first, second = self.output, other.output
+        return Change(
+            _nested(self.modules, other.modules),
+            _nested(self.functions, other.functions),
+            [*self.patches, *other.patches],
+            (lambda tensor: second(first(tensor))) if first and second else first or second,
+            [*(self.patched or ()), *(other.patched or ())] if is_placed else None,
+            self.read_from or other.read_from,
+        )
+
+
+def _nested(inner: dict[str, Around], outer: dict[str, Around]) -> dict[str, Around]:
+    def both(name: str) -> Around:
+        def call(real: Any, *args: Any, **kwargs: Any) -> Any:
+            return outer[name](lambda *args, **kwargs: inner[name](real, *args, **kwargs), *args, **kwargs)
+
+        return call
+
+    return inner | outer | {name: both(name) for name in inner.keys() & outer.keys()}
+
+
+class Rank(IntEnum):
+    """Several edits may be one function. The lowest rank then gives it its words."""
+
+    KNOWN = 0
+    SETTING = 1
+    MODULE = 2
+    WEIGHT = 3
+    # A number that nobody would write, or a mere description.
+    ODD = 4
+
+
+@dataclass
+class Hypothesis:
+    name: str
+    # Completes "Cause: ...".
+    detail: str
+    change: Change
+    rank: Rank = Rank.KNOWN
+    # Set where it holds a fitted number.
+    fit: "Fit | None" = None
+    # Whether that number is one that nobody would write.
+    is_odd: bool = False
+
+
+@dataclass
+class Fit:
+    """A hypothesis with a number left open."""
+
+    name: str
+    own: float
+    change: Callable[[float], Change]
+    # Gets the number in words, such as "1e-6" or "between 0.24 and 0.26".
+    sentence: Callable[[str], str]
+    # The numbers that a port is likely to have.
+    likely: Sequence[float] = ()
+    # Where to look first, if the stage is far from linear in the number.
+    starts: Sequence[float] = ()
+    # Where it is given, the number moves by such steps and may reach 0. Otherwise it moves by factors.
+    step: float | None = None
+    rank: Rank = Rank.KNOWN
+    # The rank with an odd number. In one row, any gain on a norm is also some epsilon.
+    odd_rank: Rank = Rank.ODD
+    spell: Callable[[float], str] | None = None
+
+    def at(self, value: float) -> Hypothesis:
+        return Hypothesis(self.name, self.sentence((self.spell or plain)(value)), self.change(value), self.rank, self)
+
+    def within(self, best: float, low: float, high: float) -> Hypothesis:
+        """Names one number only if no other likely one fits as well."""
+        likely = {f"{value:.6g}": value for value in self.likely if low <= value <= high}
+        if len(likely) == 1:
+            return self.at(*likely.values())
+        roundest = next((near for digits in range(1, 17) if low <= (near := _rounded(best, digits)) <= high), best)
+        is_sharp = not likely and high - low < 0.02 * abs(best - self.own)
+        if is_sharp and roundest == _rounded(roundest, 3):
+            return self.at(roundest)
+        if is_sharp:
+            words = f"about {plain(roundest)}"
+        elif self.step and low < high / 2:
+            words = f"at most {_bound(high, high, math.ceil)}"
+        else:
+            words = f"between {_bound(low, high - low, math.floor)} and {_bound(high, high - low, math.ceil)}"
+        rank = self.rank if likely else self.odd_rank
+        return Hypothesis(self.name, self.sentence(words), self.change(best), rank, self, is_odd=not likely)
+
+
+def _rounded(number: float, digits: int) -> float:
+    return float(f"{number:.{digits}g}")
+
+
+def _bound(number: float, width: float, outwards: Callable[[float], int]) -> str:
+    unit = 10.0 ** math.floor(math.log10(width / 2))
+    return plain(outwards(number / unit) * unit)
+
+
+def plain(number: float) -> str:
+    """As a config would have it: 500000, 0.125, 1e-6."""
+    if abs(number) >= 1e5 and abs(number) < 1e12:
+        return f"{number:.0f}"
+    return f"{number:g}".replace("e-0", "e-")

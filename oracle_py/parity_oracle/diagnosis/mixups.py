@@ -1,0 +1,73 @@
+"""Hypotheses that the port's tensor is right, but is another one than its name says, or has its rows misplaced."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..taps import selected
+from .hypothesis import Change, Hypothesis, Rank
+from .replay import Replay, offered, shown
+from .scene import Scene
+
+# Another tensor is worth a trial if it is this many times nearer to the port than the stage's own.
+NEARER = 3
+SAMPLED_ROWS = 32
+
+
+def _gap(port: Tensor, own: Tensor) -> float:
+    return float((port.flatten().float() - own.flatten().float()).norm()) if port.numel() == own.numel() else torch.inf
+
+
+def another_output(scene: Scene) -> Iterator[Hypothesis]:
+    truth, gaps = offered(scene.session.offers["truth"]), dict[str, float]()
+
+    def measuring(path: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        own = selected(output, "output")
+        if own is not None and own.is_floating_point() and own.ndim > 1 and own.numel() == scene.port.numel():
+            gaps.setdefault(path, _gap(scene.port, shown(scene.tap, own) if own.shape == truth.shape else own))
+        return output
+
+    if not scene.tap.module or not truth.is_floating_point():
+        return
+    run = Replay(scene.session, Change({path: partial(measuring, path) for path in scene.modules}), is_truth=False)
+    run.goes_on = True
+    run.reach()
+    # Of equals, the first to end is the innermost, which made the tensor.
+    path = min(gaps, key=gaps.__getitem__, default=None)
+    if path and NEARER * gaps[path] < _gap(scene.port, truth):
+        yield Hypothesis("other-tensor", f"this is the output of `{path}`", Change(read_from=path), Rank.MODULE)
+
+
+def shifted_rows(scene: Scene) -> Iterator[Hypothesis]:
+    truth = offered(scene.session.offers["truth"])
+    if not truth.is_floating_point() or truth.ndim < 2 or truth.numel() != scene.port.numel():
+        return
+    own, port = (side.reshape(-1, truth.shape[-1]).float() for side in (truth, scene.port))
+    errors = (port - own).norm(dim=1)
+    wrong = (errors > 0.05 * errors.max()).nonzero().flatten()
+    if len(wrong) < 2:
+        return
+    sample = wrong[:: max(1, len(wrong) // SAMPLED_ROWS)]
+    gaps, sources = torch.cdist(port[sample], own).min(1)
+    shift = int((sources - sample).mode().values)
+    first, last = int(wrong[0]), int(wrong[-1])
+    if NEARER * gaps.median() > errors[sample].median() or first + shift < 0 or last + shift >= len(own):
+        return
+
+    def moved(tensor: Tensor) -> Tensor:
+        rows = tensor.reshape(own.shape).clone()
+        rows[first : last + 1] = tensor.reshape(own.shape)[first + shift : last + shift + 1]
+        return rows.reshape(tensor.shape)
+
+    ids = scene.inputs.get("input_ids")
+    is_picture = ids is not None and ids.numel() == len(own) and len(ids.flatten()[first : last + 1].unique()) == 1
+    name, rows = ("placeholder-rows", "the placeholders' rows") if is_picture else ("rows-shifted", "rows")
+    detail = f"{rows} {first} to {last} hold what belongs in rows {first + shift} to {last + shift}"
+    yield Hypothesis(name, detail, Change(output=moved), Rank.MODULE)
+
+
+HYPOTHESES = [another_output, shifted_rows]

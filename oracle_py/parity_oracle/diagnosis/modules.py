@@ -1,0 +1,109 @@
+"""Edits of each module that the stage ran: skipped, dropped, repeated, or too strong."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..precision import is_rotary
+from ..taps import selected
+from . import edits
+from .hypothesis import Change, Fit, Hypothesis, Rank
+from .replay import replay
+from .scene import Scene, alone_and_in_groups, role_of, verb
+from .watcher import first_tensor
+
+GAINS = (0.25, 0.5, 0.5**0.5, 2**0.5, 2.0, 4.0)
+
+
+def _sets(scene: Scene, paths: list[str]) -> list[list[str]]:
+    """The outermost come first: an edit of a module says all that its rivals within it have in common."""
+
+    def kind(path: str) -> type:
+        return type(scene.modules[path])
+
+    keys: list[Callable[[str], Any]] = [role_of, lambda path: (kind(path), role_of(path.rpartition(".")[0]))]
+    return sorted(alone_and_in_groups(paths, keys), key=lambda chosen: chosen[0].count("."))
+
+
+def _outputs(scene: Scene) -> dict[str, Tensor]:
+    ran = [path for path in scene.span if path and path in scene.calls and not is_rotary(scene.modules[path])]
+    outputs = {path: selected(scene.calls[path].output, "output") for path in ran}
+    return {path: own for path, own in outputs.items() if own is not None and own.is_floating_point()}
+
+
+def _twice(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    return forward(forward(*args, **kwargs), *args[1:], **kwargs)
+
+
+def structure(scene: Scene) -> Iterator[Hypothesis]:
+    outputs = _outputs(scene)
+    inputs = {path: first_tensor(scene.calls[path].args, scene.calls[path].kwargs) for path in outputs}
+    keeping_shape = [path for path, given in inputs.items() if given is not None and given.shape == outputs[path].shape]
+    options: list[tuple[str, str, Any, list[str]]] = [
+        ("module-skipped", "{names} {are} skipped", edits.on_output(lambda _, given: given.clone()), keeping_shape),
+        ("module-dropped", "the output of {names} is dropped", edits.on_output(lambda own, _: own * 0), [*outputs]),
+        ("residual", "the input of {names} is added to its output", edits.on_output(torch.add), keeping_shape),
+        ("residual", "the output of {names} lacks its input", edits.on_output(torch.sub), keeping_shape),
+        ("module-sign", "the output of {names} has the wrong sign", edits.on_output(lambda own, _: -own), [*outputs]),
+    ]
+    alone = [path for path in keeping_shape if len(scene.calls[path].args) == 1 and not scene.calls[path].kwargs]
+    repeatable = [path for path in alone if isinstance(scene.calls[path].output, Tensor)]
+    options.append(("module-twice", "{names} {are} applied twice", _twice, repeatable))
+    for name, sentence, around, targets in options:
+        for paths in _sets(scene, targets):
+            detail = sentence.format(names=scene.spelt(paths), are=verb(paths, "is", "are"))
+            yield Hypothesis(name, detail, Change(dict.fromkeys(paths, around)), Rank.MODULE)
+
+
+def gain_fit(scene: Scene, paths: list[str], likely: list[float] | None = None) -> Fit:
+    def sentence(factor: str) -> str:
+        return f"the output of {scene.spelt(paths)} is scaled: it is {factor} times the reference's"
+
+    change = partial(edits.gain, paths)
+    return Fit("module-gain", 1.0, change, sentence, likely or (), rank=Rank.MODULE, odd_rank=Rank.MODULE)
+
+
+def gains(scene: Scene) -> Iterator[Fit]:
+    outputs = _outputs(scene)
+    for paths in _sets(scene, [*outputs]):
+        width = outputs[paths[0]].shape[-1]
+        yield gain_fit(scene, paths, [*GAINS, width**0.5, width**-0.5])
+
+
+def own_methods(module: Any) -> dict[str, Any]:
+    """Those that the model's authors wrote, and not torch's or the base classes' of transformers."""
+    classes = [kind for kind in type(module).__mro__ if kind.__module__ == type(module).__module__]
+    if type(module).__module__.startswith("torch."):
+        return {}
+    found = {name: value for kind in reversed(classes) for name, value in vars(kind).items()}
+    return {name: value for name, value in found.items() if inspect.isfunction(value) and not name.startswith("__")}
+
+
+def methods(scene: Scene) -> Iterator[Hypothesis]:
+    """A step of the computation need not be a module."""
+    keeping_shape: dict[tuple[str, str], None] = {}
+
+    def noting(path: str, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+        output, given = method(*args, **kwargs), first_tensor(args, kwargs)
+        if isinstance(output, Tensor) and given is not None and given.shape == output.shape:
+            keeping_shape[path, name] = None
+        return output
+
+    places = [(path, name) for path in scene.holders for name in own_methods(scene.modules[path]) if name != "forward"]
+    patches = [
+        edits.attribute(scene.modules[path], name, partial(noting, path, name, getattr(scene.modules[path], name)))
+        for path, name in places
+    ]
+    if patches:
+        replay(scene.session, Change(patches=patches), is_truth=False)
+    for path, name in keeping_shape:
+        change = edits.with_attributes(scene, [(path, name)], lambda *args, **kwargs: first_tensor(args, kwargs))
+        detail = f"`{scene.short(f'{path}.{name}'.lstrip('.'))}` is skipped"
+        yield Hypothesis("step-skipped", detail, change, Rank.MODULE)
+
+
+HYPOTHESES = [structure, methods, gains]

@@ -1,0 +1,164 @@
+"""Tries hypotheses on a stage, the likeliest first, each by one cheap run."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .fitting import fitted
+from .hypothesis import Change, Fit, Hypothesis
+from .replay import offered, replay
+from .scene import Scene
+from .shares import Gauge
+
+Source = Callable[[Scene], Iterable[Hypothesis | Fit]]
+
+# An error of this many floors may be an honest port's, in f32 and in 16 bits.
+HONEST_FLOORS = {True: 4.0, False: 1.25}
+# A hypothesis that leaves this part of the error, and no more than an honest port's, ends the search.
+DECISIVE = 0.2
+# A second fault is looked for on top of this many first ones, if each leaves less than this part of the error.
+FIRST_FAULTS = 3
+PROMISING = 0.95
+
+
+@dataclass
+class Trial:
+    hypothesis: Hypothesis
+    # From the port, in floors.
+    distance: float
+    faults: int = 1
+
+
+class Clock:
+    """Counts the lesser of the time that has passed and the time spent computing, so that a busy machine is no loss."""
+
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.monotonic(), time.process_time()
+
+    def seconds(self) -> float:
+        return min(time.monotonic() - self._wall, time.process_time() - self._cpu)
+
+
+def both(first: Hypothesis, second: Hypothesis) -> Hypothesis:
+    name = "+".join(sorted({first.name, second.name}))
+    detail = f"there are two faults. First, {first.detail}. Second, {second.detail}"
+    change, rank = first.change.together_with(second.change), max(first.rank, second.rank)
+    return Hypothesis(name, detail, change, rank, first.fit or second.fit, first.is_odd or second.is_odd)
+
+
+class Search:
+    def __init__(self, scene: Scene, gauge: Gauge) -> None:
+        self.scene, self.gauge = scene, gauge
+        self.tried = 0
+        self.trials: list[Trial] = []
+        # Each hypothesis that raised an exception, with what it said.
+        self.failures: list[str] = []
+        self._truth = offered(scene.session.offers["truth"])
+        self._entry = None
+        self.unchanged = self.run(Change())
+        self.error = gauge.distance(self.unchanged)
+        self._is_f32 = gauge.roundoff < 1e-6
+        self._take_short_cut()
+
+    def _take_short_cut(self) -> None:
+        self._entry = self.scene.watcher.entry()
+        try:
+            gap = self.gauge.floors(self.gauge.between(self.run(Change()), self.unchanged)) if self._entry else 0
+        except Exception:  # The long way gives the same answers.
+            gap = torch.inf
+        if not gap <= (2 if self._is_f32 else 0.01):
+            self._entry = None
+
+    def run(self, change: Change) -> Tensor:
+        """In f32, which is the truth of a 16-bit port and is faster than that of an f32 one."""
+        dtype = torch.float32 if self._truth.dtype == torch.float64 else None
+        return replay(self.scene.session, change, is_truth=dtype is None, dtype=dtype, entry=self._entry)
+
+    def is_honest(self, distance: float) -> bool:
+        return distance == 0 if self.gauge.is_exact else distance <= HONEST_FLOORS[self._is_f32]
+
+    def _is_decided(self, trials: list[Trial]) -> bool:
+        near = [trial for trial in trials if self.is_honest(trial.distance) and not trial.hypothesis.is_odd]
+        return any(trial.distance <= DECISIVE * self.error for trial in near)
+
+    def _settled(self, idea: Hypothesis | Fit, under: Change, unchanged: Tensor) -> Hypothesis | None:
+        if isinstance(idea, Hypothesis):
+            return idea
+        if self.gauge.is_exact:
+            return None
+        return fitted(idea, self.gauge, lambda change: self.run(under.together_with(change)), unchanged)
+
+    def _guarded(self, title: str, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # An edited model can raise anything, and the other hypotheses still count.
+            reason = str(error).partition("\n")[0][:120]
+            self.failures.append(f"{title} ({type(error).__name__}: {reason})")
+
+    def _sweep(self, sources: list[Source], under: Change, trials: list[Trial]) -> Iterator[str]:
+        """Adds those that bring the port nearer to `trials`. Yields each one's name before it runs."""
+        unchanged = self.run(under)
+        error = self.gauge.distance(unchanged)
+
+        def attempt(idea: Hypothesis | Fit) -> None:
+            hypothesis = self._settled(idea, under, unchanged)
+            distance = self.gauge.distance(self.run(under.together_with(hypothesis.change))) if hypothesis else error
+            if hypothesis and distance < error:
+                trials.append(Trial(hypothesis, distance))
+
+        for source in sources:
+            ideas: list[Hypothesis | Fit] = []
+            self._guarded(f"the hypotheses of `{source.__name__}`", partial(self._gather, source, ideas))
+            for idea in ideas:
+                yield idea.name
+                self.tried += 1
+                title = idea.detail if isinstance(idea, Hypothesis) else idea.sentence("another")
+                self._guarded(f'"{title}"', partial(attempt, idea))
+            if self._is_decided(trials):
+                return
+
+    def _gather(self, source: Source, ideas: list[Hypothesis | Fit]) -> None:
+        ideas.extend(source(self.scene))
+
+    def _refitted(self, hypothesis: Hypothesis, other: Hypothesis) -> Hypothesis:
+        if hypothesis.fit is None:
+            return hypothesis
+        return self._settled(hypothesis.fit, other.change, self.run(other.change)) or hypothesis
+
+    def _pair_up(self, first: Hypothesis, second: Hypothesis) -> None:
+        # Each number was fitted with some of the other fault's error in the way.
+        for _ in range(3 if first.fit and second.fit else 1):
+            first = self._refitted(first, second)
+            second = self._refitted(second, first)
+        pair = both(first, second)
+        distance = self.gauge.distance(self.run(pair.change))
+        # Any two edits do a little better than one, so only a pair that may hold is evidence.
+        if self.is_honest(distance / 2):
+            self.trials.append(Trial(pair, distance, faults=2))
+
+    def steps(self, sources: list[Source], likeliest: list[Source]) -> Iterator[str]:
+        """A second fault is looked for among `likeliest`, and on top of the best first one among all."""
+        yield from self._sweep(sources, Change(), self.trials)
+        if self.gauge.is_exact or not likeliest or any(self.is_honest(trial.distance) for trial in self.trials):
+            return
+        promising = [trial for trial in self.trials if trial.distance < PROMISING * self.error]
+        # A loose fit can mimic part of another fault, so an edit with no number gets the benefit of the doubt.
+        promising.sort(key=lambda trial: (trial.distance * (1.1 if trial.hypothesis.fit else 1), trial.hypothesis.rank))
+        firsts = [trial for at, trial in enumerate(promising) if not _repeats(trial, promising[:at])]
+        for at, first in enumerate(firsts[:FIRST_FAULTS]):
+            seconds: list[Trial] = []
+            yield from self._sweep(sources if at == 0 else likeliest, first.hypothesis.change, seconds)
+            seconds.sort(key=lambda trial: (float(f"{trial.distance:.2g}"), trial.hypothesis.rank))
+            for second in seconds[:FIRST_FAULTS]:
+                self._guarded("a pair of faults", partial(self._pair_up, first.hypothesis, second.hypothesis))
+            if any(self.is_honest(trial.distance) for trial in self.trials):
+                return
+
+
+def _repeats(trial: Trial, earlier: list[Trial]) -> bool:
+    """Whether an earlier one is likely the same function in other words."""
+    return any(abs(other.distance - trial.distance) < 1e-3 * trial.distance for other in earlier)

@@ -1,0 +1,144 @@
+"""Measures errors in units of a stage's rounding, and the share of one that lies along a fault.
+
+Let `e` be the port less the truth, and `d` the truth under a hypothesis less the truth. Rounding is
+unrelated to `d`, so the share `<e, d> / <d, d>` is near 0 without that fault and near 1 with it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+from torch import Tensor
+
+# A larger stage is measured on every second row, or every third.
+MOST_ELEMENTS = 1 << 22
+# A channel's noise is taken as ordinary until this many rows say otherwise.
+DOUBTING_ROWS = 8
+# Within one row, rounding has few sources: it can lie along any direction with about this cosine.
+CHANCE_COSINE = 0.4
+# With this many rows, their own scatter starts to show that.
+FEW_ROWS = 4
+
+
+@dataclass
+class Share:
+    """Sums, so that the evidence of several stages adds up."""
+
+    along: float = 0.0
+    baseline_along: float = 0.0
+    energy: float = 0.0
+    variance: float = 0.0
+    # What an honest port's own habits could add to `along`. It is the same in every stage, so it never averages out.
+    habit: float = 0.0
+
+    def __add__(self, other: "Share") -> "Share":
+        return Share(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def stretched(self, factor: float) -> "Share":
+        """For a fault `factor` times as large."""
+        square = factor * factor
+        along, baseline_along = self.along * factor, self.baseline_along * factor
+        return Share(along, baseline_along, self.energy * square, self.variance * square, self.habit * abs(factor))
+
+    @property
+    def value(self) -> float:
+        return self.along / self.energy if self.energy > 0 else 0.0
+
+    @property
+    def baseline_value(self) -> float:
+        return self.baseline_along / self.energy if self.energy > 0 else 0.0
+
+    @property
+    def standard_error(self) -> float:
+        return math.sqrt(self.variance + self.habit**2) / self.energy if self.energy > 0 else math.inf
+
+    @property
+    def explained(self) -> float:
+        """By how much the fault lowers the squared error."""
+        return 2 * self.along - self.energy
+
+
+def dot(one: Tensor, other: Tensor) -> float:
+    return float(torch.dot(one.flatten(), other.flatten()))
+
+
+class Gauge:
+    """Divides each element by its rounding noise, which is taken as a row's level times a channel's."""
+
+    def __init__(self, port: Tensor, truth: Tensor, baseline: Tensor, dtype: torch.dtype) -> None:
+        self.port = port
+        # Integers, and a tensor of another size, are only ever equal or not.
+        self.is_exact = not truth.is_floating_point() or port.numel() != truth.numel()
+        self.roundoff = torch.finfo(dtype).eps / 2
+        self._width = max(1, truth.shape[-1]) if truth.ndim and not self.is_exact else 1
+        self._stride = 1 if self.is_exact else max(1, math.ceil(truth.numel() / MOST_ELEMENTS))
+        self._scale, self.noise = torch.ones(()), 1.0
+        if self.is_exact:
+            return
+        error = self.between(baseline, truth).nan_to_num_(0, 0, 0)
+        squared = error.square()
+        rounding = (self._rows(truth) * self.roundoff).float().square_().div_(8).nan_to_num_(0, 0, 0)
+        level = torch.maximum(squared.mean(1, keepdim=True), rounding.mean(1, keepdim=True))
+        is_real = level > 0
+        self._real_rows = max(1, int(is_real.sum()))
+        channels = (squared.div_(level.clamp(min=1e-37)).sum(0) + DOUBTING_ROWS) / (self._real_rows + DOUBTING_ROWS)
+        # Where the truth is all zeros, so is an honest port. The noisiest row's level is then used.
+        level = torch.where(is_real, level, level.max().clamp(min=1e-30))
+        self._scale = rounding.addcmul_(level, channels).rsqrt_()
+        self.baseline_error = error.mul_(self._scale)
+        # The norm of an honest error.
+        self.noise = max(float(self.baseline_error.norm()), 0.5 * math.sqrt(self._real_rows * self._width))
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, self._width)[:: self._stride]
+
+    def weighed(self, tensor: Tensor) -> Tensor:
+        return self._rows(tensor).float() * self._scale
+
+    def between(self, one: Tensor, other: Tensor) -> Tensor:
+        """`one - other`, weighed, as `[rows, width]`."""
+        dtype = torch.float64 if self.is_exact or torch.float64 in (one.dtype, other.dtype) else torch.float32
+        one, other = self._rows(one).to(dtype), self._rows(other).to(dtype)
+        # Both sides may mask with an infinity.
+        return (one - other).masked_fill_(one == other, 0).float().mul_(self._scale)
+
+    def floors(self, difference: Tensor) -> float:
+        size = float(difference.norm()) / self.noise
+        return size if math.isfinite(size) else math.inf
+
+    def distance(self, tensor: Tensor) -> float:
+        """From the port, in floors."""
+        return self.floors(self.between(self.port, tensor)) if tensor.numel() == self.port.numel() else math.inf
+
+    def share(self, error: Tensor, direction: Tensor, habits: Sequence[Tensor] = (), row_scatter: float = 0) -> Share:
+        """All are weighed. Each of `habits` is one standard deviation of something that an honest port may do.
+
+        `row_scatter` is how far the share of a single honest row may stray.
+        """
+        probe, rest, habit = direction, error, 0.0
+        if habits:
+            # Only the part of the fault that no habit can mimic counts as evidence.
+            basis = torch.stack([one.flatten() for one in habits]).double()
+            plain = self.share(error, direction)
+            looseness = max(1.0, plain.variance / plain.energy) if plain.energy > 0 else 1.0
+            gram = basis @ basis.T + looseness * torch.eye(len(basis), dtype=torch.float64)
+
+            def without_habits(tensor: Tensor) -> Tensor:
+                mimicked = torch.linalg.solve(gram, basis @ tensor.flatten().double()) @ basis
+                return tensor - mimicked.reshape(tensor.shape).float()
+
+            probe = without_habits(direction)
+            habit = float((basis @ probe.flatten().double()).norm())
+        along, energy = dot(error, probe), dot(direction, probe)
+        if not (energy > 0 and math.isfinite(energy + along)):
+            return Share()
+        rest = torch.add(error, direction, alpha=-along / energy)
+        products = (without_habits(rest) if habits else rest).mul_(probe)
+        by_row = probe.square().sum(1)
+        total, concentration = float(by_row.sum()), dot(by_row, by_row)
+        row_noise = self.noise**2 / self._real_rows
+        few_rows = CHANCE_COSINE**2 * row_noise * total * min(1.0, FEW_ROWS * concentration / total**2)
+        scatters = [float(products.sum(axis).square().sum()) for axis in (0, 1)]
+        variance = max(*scatters, few_rows, total * row_noise / self._width) + row_scatter**2 * concentration
+        return Share(along, dot(self.baseline_error, probe), energy, variance, habit)
