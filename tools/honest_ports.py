@@ -60,3 +60,35 @@ def record_lone_norm(folder: Path, dtype: str, seed: int, out: Path) -> None:
     recorder.record("input.inputs_embeds", hidden)
     recorder.record("norm", (hidden.float() / (squares / NORM_WIDTH + 1e-6).sqrt() * weight.float()).to(hidden.dtype))
     recorder.save(out)
+
+
+def record_in_jax(folder: Path, kind: str, dtype: str, seeds: range) -> None:
+    """A seeded model and its trace in `folder/SEED`, for each seed. Sizes stay the same, so JAX compiles once."""
+    # JAX starts threads, so only a fork that is about to use it may import it.
+    import jax_ports
+
+    transformers.logging.disable_progress_bar()
+    for seed in seeds:
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+        activation = ("gelu_pytorch_tanh", "gelu", "silu")[seed % (3 if kind == "llama" else 2)]
+        model: Any
+        if kind == "llama":
+            config = transformers.LlamaConfig(vocab_size=256, num_key_value_heads=2, hidden_act=activation, **sizes)
+            model = transformers.LlamaForCausalLM(config)
+        else:
+            picture = {"image_size": 128, "patch_size": 4, "vision_use_head": False}
+            model = transformers.SiglipVisionModel(
+                transformers.SiglipVisionConfig(hidden_act=activation, **picture, **sizes)
+            )
+        # Small embeddings make an epsilon count, and large weights reach an activation's tails.
+        small, large = 10 ** -(2 * float(torch.rand(()))), 0.5 + float(torch.rand(()))
+        for name, weight in model.named_parameters():
+            size = weight[0].numel() ** -0.5 * large if weight.ndim > 1 else 0.1
+            base = 1 if "norm" in name and name.endswith("weight") else 0
+            weight.data = base + torch.randn(weight.shape) * size * (small if "embed" in name else 1)
+        model.bfloat16().save_pretrained(folder / str(seed) / "model", save_original_format=False)
+        port: Any = (jax_ports.Llama if kind == "llama" else jax_ports.Siglip)(folder / str(seed) / "model", dtype)
+        ids = [torch.randint(256, (1, count)).numpy() for count in (200, 1, 1, 1)]
+        port.run(ids if kind == "llama" else torch.randn(1, 3, 128, 128).numpy())
+        port.recorder.save(folder / str(seed) / "trace.safetensors")

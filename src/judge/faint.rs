@@ -25,8 +25,8 @@ pub fn test(
     events.send(Event::BelowFloor(shares.tested));
     if let Some(found) = shares.found {
         let problem = format!(
-            "is within its noise floor, but its error holds {:.2} ± {:.2} of a fault's.",
-            found.share, found.standard_error
+            "is within its noise floor, but its error lies along a fault by {:.0} standard errors.",
+            found.share / found.standard_error
         );
         assessment.fail_below_floor(problem, &expected.truth);
         if let Some(breach) = &mut assessment.breach {

@@ -27,7 +27,7 @@ from .watcher import Entry, Watcher, is_cache
 # After the first layer of its kind, one stage in this many runs again under a probe.
 STAGES_PER_RUN = 4
 # Stages with fewer elements than this cost next to nothing, and get this many more runs in a session.
-SMALL_STAGE, SPARE_RUNS = 1 << 13, 12
+SMALL_STAGE, SPARE_RUNS = 1 << 13, 8
 # A first look is suspicious at this part of the exact test's limits.
 SUSPICION = 0.6
 # The wrong gain that a passing report speaks of.
@@ -141,27 +141,25 @@ class StageTests:
         (self.result.tested.ruled_out if is_ruled_out else self.result.tested.too_small).append(Tested(name, label))
 
     def run(self) -> Shares:
-        findings = [finding for probe in self._due_probes() if (finding := self._look(probe))]
-        if findings:
-            # Rivals for one module, such as two other activations, are not two faults.
-            others = [probe for probe in self._probes() if probe.can_show]
-            findings += [finding for probe in others if (finding := self._test(probe, Share()))]
-            findings.sort(key=lambda finding: -finding.share.explained)
-            second = next((one for one in findings if one.hypothesis.name != findings[0].hypothesis.name), None)
-            found = findings[0]
-            if second and self._is_second(found, second):
-                found = replace(found, hypothesis=both(found.hypothesis, second.hypothesis))
-        elif not (gain := self._wrong_gain()):
+        looked = (self._look(probe) for probe in self._due_probes())
+        first = next(filter(None, looked), None)
+        found = self._with_a_second(self._best_of_its_kind(first)) if first else self._wrong_gain()
+        if found is None:
             return self.result
-        else:
-            found = gain
         cause = Cause(found.hypothesis.name, found.hypothesis.detail, confirmed=True)
         return Shares(FaintFault(cause, found.share.value, found.share.standard_error))
 
-    def _is_second(self, first: Finding, second: Finding) -> bool:
-        rest = self._error - self._direction(first.hypothesis.change)
-        share = self._gauge.share(rest, self._direction(second.hypothesis.change))
-        return self._limits.shows(share)
+    def _best_of_its_kind(self, found: Finding) -> Finding:
+        """One other activation lies partly along the next."""
+        rivals = [probe for probe in self._probes() if probe.variants[0].name == found.hypothesis.name]
+        findings = [self._test(probe, Share()) for probe in rivals if probe.can_show and len(rivals) > 1]
+        return max(filter(None, [found, *findings]), key=lambda finding: finding.share.explained)
+
+    def _with_a_second(self, first: Finding) -> Finding:
+        self._error = self._error - self._direction(first.hypothesis.change)
+        others = [probe for probe in self._probes() if probe.variants[0].name != first.hypothesis.name]
+        second = next(filter(None, (self._test(probe, Share()) for probe in others if probe.can_show)), None)
+        return replace(first, hypothesis=both(first.hypothesis, second.hypothesis)) if second else first
 
     # Faults that need a run of their own.
 
