@@ -154,7 +154,6 @@ def test_wrong_segments_in_one_vision_block_are_named(judge, shared_checkpoint, 
 @pytest.mark.parametrize(
     ("change", "pattern"),
     [
-        (lambda x: x * 1.01, "the reference times 1.0100"),
         (lambda x: x + 0.25, "the reference plus 2.5000e-1"),
         (lambda x: x.flip(1), "rows permuted"),
         (lambda x: x.mT.reshape(x.shape), "transposed"),

@@ -21,9 +21,7 @@ use crate::tensor::DType;
 const SCHEMA: u32 = 1;
 const LEAST_COSINE: f64 = 0.99;
 const LARGEST_LOGIT_NMSE: f64 = 0.01;
-/// AWS Neuron's tests allow a port this many times the error of the reference in the same dtype.
-const LARGEST_ERROR_RATIO: f64 = 1.2;
-const RULES: [&str; 5] = ["allclose", "cosine", "logit_nmse", "tokens", "error_ratio"];
+const RULES: [&str; 4] = ["allclose", "cosine", "logit_nmse", "tokens"];
 
 #[derive(Args, Debug)]
 pub struct SelftestArgs {

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..session import Session
+from ..states import is_cache
 from . import edits
 from .conclusion import Cause, in_common
 from .hypothesis import Change, Fit, Hypothesis
@@ -22,7 +23,7 @@ from .scene import Scene
 from .search import Clock, Search, both
 from .shares import Gauge, Share, dot
 from .sources import sources_for
-from .watcher import Entry, Watcher, is_cache
+from .watcher import Entry, Watcher
 
 # After the first layer of its kind, one stage in this many runs again under a probe.
 STAGES_PER_RUN = 4

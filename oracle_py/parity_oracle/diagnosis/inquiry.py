@@ -11,7 +11,7 @@ from .replay import offered, replay
 from .scene import Scene
 from .search import Clock, Search, Trial
 from .shares import Gauge
-from .sources import KNOWN, sources_for
+from .sources import KNOWN, is_in_the_model, sources_for
 
 # The search answers this often, so that progress shows and an interrupt is felt.
 SECONDS_PER_ANSWER = 0.25
@@ -65,7 +65,7 @@ class Inquiry:
             return Searched(0)
         if self._search is None:
             self._search = Search(self.scene, self._gauge)
-            self._steps = self._search.steps(sources_for(self.scene), KNOWN if self.scene.step >= 0 else [])
+            self._steps = self._search.steps(sources_for(self.scene), KNOWN if is_in_the_model(self.scene) else [])
         until = time.monotonic() + SECONDS_PER_ANSWER
         for name in self._steps:
             if self._clock.seconds() >= seconds:

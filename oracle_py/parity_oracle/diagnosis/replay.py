@@ -10,9 +10,10 @@ from ..instrument import Forward, listening
 from ..passes import Offer, Pass, cast_cache, snapshot
 from ..precision import Precision, cast_floats, computing_in, current, truth_for
 from ..session import Session
+from ..states import is_cache
 from ..taps import Tap, selected
 from .hypothesis import Change
-from .watcher import Entry, is_cache
+from .watcher import Entry
 
 __all__ = ["Change", "replay"]
 

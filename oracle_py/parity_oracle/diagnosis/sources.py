@@ -1,5 +1,6 @@
 """Where hypotheses come from, in the order that they are tried. A new source is a generator in one of these lists."""
 
+from ..stages import Role
 from . import (
     attention,
     features,
@@ -11,6 +12,7 @@ from . import (
     positions,
     preprocessing,
     settings,
+    traced_inputs,
     weights,
 )
 from .scene import Scene
@@ -34,5 +36,12 @@ GENERATED: list[Source] = [
 ]
 
 
+def is_in_the_model(scene: Scene) -> bool:
+    is_given = scene.stage.role in (Role.INPUT, Role.TOKENS) and not scene.tap.module
+    return scene.step >= 0 and not is_given
+
+
 def sources_for(scene: Scene) -> list[Source]:
-    return [*KNOWN, *GENERATED] if scene.step >= 0 else list(preprocessing.HYPOTHESES)
+    if scene.step < 0:
+        return list(preprocessing.HYPOTHESES)
+    return [*KNOWN, *GENERATED] if is_in_the_model(scene) else list(traced_inputs.HYPOTHESES)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.cache_utils import Cache
 
 from ..instrument import Forward
 from ..precision import is_rotary
@@ -18,10 +17,6 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
-
-
-def is_cache(value: Any) -> bool:
-    return isinstance(value, Cache)
 
 
 def is_within(path: str, outer: str) -> bool:
