@@ -108,5 +108,5 @@ def in_common(sentences: list[str]) -> str:
     middles = [" ".join(words[start : len(words) - end]) for words in split]
     if len(middles) > SPELT_RIVALS:
         middles[SPELT_RIVALS:] = [f"one of {len(middles) - SPELT_RIVALS} more like these"]
-    joined = [*split[0][:start], f"either {', or '.join(middles)}", *split[0][len(split[0]) - end :]]
+    joined = [*split[0][:start], f"either {' or '.join(middles)}", *split[0][len(split[0]) - end :]]
     return " ".join(joined).replace(" ;", ";")

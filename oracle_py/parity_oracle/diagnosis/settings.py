@@ -66,7 +66,7 @@ def _attributes(scene: Scene) -> Iterator[Setting]:
         key = _config_keys(type(scene.modules[paths[0]])).get(name)
         default = _default(getattr(scene.modules[paths[0]], "config", scene.model.config), key) if key else None
         for chosen in [paths, *([path] for path in paths if len(paths) > 1)]:
-            where = f" in {scene.spelt(chosen)}" if chosen != [""] else ""
+            where = f" in {scene.spelt(chosen)}" if any(chosen) else ""
             change = functools.partial(edits.with_attributes, scene, [(path, name) for path in chosen])
             yield Setting(f"`{key or name}`{where}", key or name, value, change, default)
 

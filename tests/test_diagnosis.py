@@ -1,0 +1,236 @@
+"""Causes that come from the model, and faults below the floor. Each port is transformers with one thing changed."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import forked
+import honest_ports
+import sweep
+from helpers import PICTURES, assert_passes, breach
+
+LAYER = "model.layers.1"
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+
+    def folder(name):
+        if not (root / name).exists():
+            sweep.save_checkpoint(sweep.ARCHITECTURES[name], root / name, seed=3)
+        return root / name
+
+    return folder
+
+
+@pytest.fixture
+def judged(parity, checkpoints, tmp_path):
+    def call(name, fault, *words, dtype="f32", inputs=None, steps=0):
+        architecture = sweep.ARCHITECTURES[name]
+        port = sweep.load_port(architecture, checkpoints(name), dtype)
+        with torch.no_grad():
+            fault(port.get_submodule(LAYER))
+        sweep.record(port, inputs or architecture.inputs(3), tmp_path / "trace", steps=steps)
+        return parity("run", "--model", checkpoints(name), "--trace", tmp_path / "trace", *words)
+
+    return call
+
+
+def confirmed(result, stage=None):
+    cause = breach(result, stage)["cause"]
+    assert cause, result
+    assert cause["confirmed"], result
+    return cause
+
+
+def scale_output(module, factor, only_if=lambda output: True):
+    module.register_forward_hook(lambda _, args, out: (out.float() * factor).to(out.dtype) if only_if(out) else out)
+
+
+def set_epsilons(layer, epsilon):
+    layer.input_layernorm.variance_epsilon = layer.post_attention_layernorm.variance_epsilon = epsilon
+
+
+def swap_gate_and_up(layer):
+    layer.mlp.gate_proj, layer.mlp.up_proj = layer.mlp.up_proj, layer.mlp.gate_proj
+
+
+def widen_window(layer):
+    def hook(_, args, kwargs):
+        behind = torch.arange(args[0].shape[1])[:, None] - torch.arange(args[0].shape[1])
+        return args, kwargs | {"attention_mask": ((behind >= 0) & (behind < 11))[None, None]}
+
+    layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def forget_to_normalise(layer):
+    def hook(_, args, output):
+        logits, _, chosen = output
+        return logits, logits.softmax(-1).gather(-1, chosen), chosen
+
+    layer.mlp.gate.register_forward_hook(hook)
+
+
+FAULTS = {
+    "`self_attn.q_norm` is skipped": ("qwen3", lambda layer: setattr(layer.self_attn, "q_norm", nn.Identity())),
+    "`input_layernorm.weight` is 1 too high": ("gemma", lambda layer: layer.input_layernorm.weight.add_(1)),
+    "`mlp.gate_proj` and `mlp.up_proj` are swapped": ("llama", swap_gate_and_up),
+    "`residual_multiplier` in `model.layers.1` is ignored": (
+        "granite",
+        lambda layer: setattr(layer, "residual_multiplier", 1.0),
+    ),
+    "`sliding_window` is 11; the config has 10": ("mistral", widen_window),
+    "the output of `mlp` is scaled: it is 1.07 times": ("llama", lambda layer: scale_output(layer.mlp, 1.07)),
+    "use epsilon 0.0003; the reference uses 1e-6": ("llama", lambda layer: set_epsilons(layer, 3e-4)),
+    "leaves out the division that normalises": ("mixtral", forget_to_normalise),
+}
+
+
+@pytest.mark.parametrize("sentence", FAULTS)
+def test_a_cause_is_said_in_the_checkpoints_terms(judged, sentence):
+    assert sentence in confirmed(judged(*FAULTS[sentence]), LAYER)["detail"]
+
+
+def test_ignored_rope_scaling_is_not_called_a_wrong_theta(parity, checkpoints, tmp_path):
+    folder, plain = checkpoints("llama_yarn"), {"rope_type": "default", "rope_theta": 1e4}
+    port = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32, rope_parameters=plain)
+    sweep.record(port, sweep.ARCHITECTURES["llama"].inputs(3), tmp_path / "trace", steps=0, modules=["model.layers.*"])
+    cause = confirmed(parity("run", "--model", folder, "--trace", tmp_path / "trace"))
+    assert cause["detail"] == "`rope_scaling` (yarn) is ignored"
+
+
+def test_two_faults_in_one_stage_are_both_named(judged):
+    def fault(layer):
+        set_epsilons(layer, 1e-4)
+        layer.mlp.act_fn = nn.GELU()
+
+    cause = confirmed(judged("llama", fault), LAYER)
+    assert cause["name"] == "activation+norm-epsilon"
+    assert "epsilon 0.0001" in cause["detail"]
+
+
+def test_rivals_that_the_input_cannot_tell_apart_are_both_given(judged):
+    def fault(layer):
+        layer.mlp.act_fn = nn.GELU()
+
+    detail = confirmed(judged("llama", fault, dtype="bf16"), LAYER)["detail"]
+    assert detail == "`mlp.act_fn` is either erf or tanh GELU; the reference uses SiLU"
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_an_error_that_no_edit_explains_gets_no_cause(judged, dtype):
+    def fault(layer):
+        torch.manual_seed(0)
+        weight = layer.mlp.down_proj.weight
+        weight.mul_(1.03).add_(0.01 * torch.randn(weight.shape))
+
+    first = breach(judged("llama", fault, dtype=dtype), LAYER)
+    assert first["cause"] is None
+    assert first["hypotheses_tried"] > 100
+
+
+def test_the_search_stops_when_its_time_is_up(judged):
+    first = breach(judged("llama", swap_gate_and_up, "--diagnosis-seconds", 0), LAYER)
+    assert first["cause"] is None
+    assert "stopped after 0 s" in " ".join(first["pattern"])
+
+
+def test_a_hypothesis_that_raises_is_reported(parity, checkpoints, tmp_path, judged):
+    judged("llama", swap_gate_and_up, "--no-diagnosis")
+    words = ("run", "--model", checkpoints("llama"), "--trace", tmp_path / "trace")
+    result = parity(*words, before=break_one_activation)
+    assert "are swapped" in confirmed(result)["detail"]
+    assert "is ReLU" in next(line for line in breach(result)["pattern"] if "could not be run" in line)
+
+
+def break_one_activation():
+    def forward(self, x):
+        if x.ndim > 1:
+            raise ArithmeticError("broken on purpose")
+        return x.clamp(min=0)
+
+    nn.ReLU.forward = forward
+
+
+def long_prompt():
+    return {"input_ids": torch.randint(4, 140, (1, 300), generator=torch.Generator().manual_seed(0))}
+
+
+def test_a_gain_below_the_floor_is_a_breach_with_its_cause(judged):
+    def fault(layer):
+        scale_output(layer.mlp, 1.01)
+
+    assert_passes(judged("llama", fault, "--no-below-floor", dtype="bf16", inputs=long_prompt()))
+    result = judged("llama", fault, dtype="bf16", inputs=long_prompt())
+    assert "within its noise floor" in breach(result, LAYER)["message"]
+    assert confirmed(result)["detail"].startswith("the output of `mlp` is scaled: it is 1.0")
+
+
+def test_a_gain_in_decode_steps_only_is_found_in_one(judged):
+    def fault(layer):
+        scale_output(layer.mlp, 1.05, only_if=lambda output: output.shape[1] == 1)
+
+    result = judged("llama", fault, dtype="bf16", steps=8)
+    assert breach(result)["stage"].startswith("step.")
+    assert confirmed(result)["name"] == "module-gain"
+
+
+def test_a_pass_says_what_was_ruled_out_and_what_was_too_small(judged):
+    result = judged("llama", lambda layer: None, dtype="bf16", inputs=long_prompt())
+    assert_passes(result)
+    listed = {key: {fault["detail"] for fault in faults} for key, faults in result.report["below_floor"].items()}
+    assert {"erf GELU for SiLU", "the output of `mlp` 1% too large or too small"} <= listed["ruled_out"]
+    assert "epsilon 1e-5 for 1e-6" in listed["too_small"] - listed["ruled_out"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "siglip"])
+def test_an_honest_port_in_jax_raises_no_alarm(parity, tmp_path, kind):
+    forked.call(honest_ports.record_in_jax, tmp_path, kind, "bf16", range(2))
+    for seed in "01":
+        assert_passes(parity("run", "--model", f"{seed}/model", "--trace", f"{seed}/trace.safetensors"))
+
+
+def judge_inputs(parity, folder, tmp_path, inputs, *request):
+    port = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    sweep.record(port, inputs, tmp_path / "trace", steps=0)
+    return parity("run", "--model", folder, "--trace", tmp_path / "trace", *request)
+
+
+def asked(folder, **options):
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    content = [{"type": "image"}, {"type": "text", "text": "Hi"}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    return dict(processor(text=[prompt], images=[[str(PICTURES / "wide.png")]], return_tensors="pt", **options))
+
+
+REQUEST = ("--image", PICTURES / "wide.png", "--prompt", "Hi")
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({"resample": 2}, "resize-filter"), ({"image_std": [0.5] * 3, "image_mean": [0.5] * 3}, "normalise-constants")],
+)
+def test_a_traces_wrong_pixels_are_named(parity, shared_checkpoint, tmp_path, options, name):
+    folder = shared_checkpoint("qwen2_vl")
+    result = judge_inputs(parity, folder, tmp_path, asked(folder, **options), *REQUEST)
+    assert confirmed(result, "input.pixel_values")["name"] == name
+
+
+def test_a_traces_missing_markers_are_spelt_out(parity, shared_checkpoint, tmp_path):
+    folder = shared_checkpoint("qwen2_vl")
+    inputs, config = asked(folder), transformers.AutoConfig.from_pretrained(folder)
+    ids = inputs["input_ids"]
+    kept = (ids[0] != config.vision_start_token_id) & (ids[0] != config.vision_end_token_id)
+    inputs = {name: value[:, kept] if value.shape == ids.shape else value for name, value in inputs.items()}
+    cause = confirmed(judge_inputs(parity, folder, tmp_path, inputs, *REQUEST), "input.input_ids")
+    assert cause["name"] == "markers-missing"
+    assert "<|vision_start|><|vision_end|>" in cause["detail"]
+
+
+def test_a_traces_plain_positions_for_m_rope_are_named(parity, shared_checkpoint, tmp_path):
+    folder = shared_checkpoint("qwen2_vl")
+    inputs = asked(folder)
+    inputs["position_ids"] = torch.arange(inputs["input_ids"].shape[1]).expand(3, 1, -1)
+    assert confirmed(judge_inputs(parity, folder, tmp_path, inputs), "input.position_ids")["name"] == "position-routing"
