@@ -25,6 +25,7 @@ fn every_stage_is_emitted_as_reviewed() {
         ("youtu_vl", DType::Bf16),
         ("llava", DType::F32),
         ("smolvlm", DType::F32),
+        ("qwen3_vl", DType::F32),
     ] {
         let spec = shallow(family, dtype).1.spec;
         let graphs = spec.smallest_graphs(dtype, &|_| DType::Bf16, NATIVE).unwrap();
