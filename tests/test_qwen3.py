@@ -1,5 +1,7 @@
 """What is particular to Qwen3-VL."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -12,8 +14,10 @@ from helpers import (
     edit_json,
     kept,
     save_texture,
+    shallow,
     stages,
 )
+from test_serve import Server
 
 # The blocks are tapped out of order, one is not there, and the decoder ends before the last feature.
 TOWER = {
@@ -71,6 +75,13 @@ def test_another_geometry_saved_by_transformers_gives_transformers_own_tokens(pa
     )
     tokens = model.eval().generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     assert result.report["cases"][0]["tokens"] == tokens.tolist()
+
+
+def test_the_server_gives_the_answer_that_was_judged(parity):
+    judged = parity("run", *shallow("qwen3_vl"), "--golden", "--case", "wide_image").report["cases"][0]
+    with contextlib.closing(Server(*shallow("qwen3_vl"), "--unqualified", "--context", 128)) as server:
+        served = server.ask(judged["prompt"], ["wide.png"], max_tokens=len(judged["tokens"]))
+    assert served.choices[0].message.content == judged["answers"][0]["text"]
 
 
 def video(folder, frames, height, width):

@@ -74,6 +74,19 @@ proptest! {
 }
 
 #[test]
+fn a_qwen3_video_gets_the_same_size_or_the_same_refusal() {
+    let sizing = vision("qwen3_vl").video.unwrap().processor.sizing;
+    proptest!(seeded(200), |(height in edge(), width in edge(), frames in prop_oneof![1..5_usize, 1..=768_usize])| {
+        let expected: Option<[usize; 2]> = python(&format!(
+            "from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize\n\
+             try: answer = smart_resize({frames}, {height}, {width}, 2, 32, 4096, 25165824)\n\
+             except ValueError: answer = None"), &[]);
+        let layout = sizing.for_frames(frames).unwrap().layout(Size { height, width }, Ties::ToEven);
+        prop_assert_eq!(layout.ok().map(|layout| [layout.resized().height, layout.resized().width]), expected);
+    });
+}
+
+#[test]
 fn the_window_plan_is_transformers_own() {
     let tower = vision("qwen2_5_vl").tower;
     proptest!(seeded(96), |(groups in prop::collection::vec([1..4_usize, 1..20, 1..20], 1..4), merge in 1..4_usize, window in 1..9_usize)| {
@@ -153,9 +166,14 @@ fn the_worst_picture_reaches_the_floor_and_none_passes_it() {
             vision.expanded_tokens(&vision.images.sizing.largest()),
         )
     };
-    for (family, floor) in
-        [("qwen2_5_vl", 16384), ("qwen2_vl", 16384), ("youtu_vl", 9216), ("llava", 36), ("smolvlm", 58)]
-    {
+    for (family, floor) in [
+        ("qwen2_5_vl", 16384),
+        ("qwen2_vl", 16384),
+        ("qwen3_vl", 16384),
+        ("youtu_vl", 9216),
+        ("llava", 36),
+        ("smolvlm", 58),
+    ] {
         assert_eq!(worst(&vision(family)), (floor, floor), "{family}");
     }
     let (checkpoint, model) = shallow("youtu_vl", DType::F32);
