@@ -94,6 +94,25 @@ def link_like_the_hub(folder):
         path.symlink_to(f"../blobs/{at}")
 
 
+def declare_tokens_in(file):
+    """As in Qwen2-VL-2B-Instruct, whose `tokenizer.json` ends before the picture's and the video's tokens."""
+
+    def move(folder):
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        tokens = {token.pop("id"): token for token in json.loads(json.dumps(tokenizer["added_tokens"]))}
+        for token in (tokenizer["added_tokens"].pop() for _ in range(2)):
+            del tokenizer["model"]["vocab"][token["content"]]
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        if file == "added_tokens.json":
+            (folder / file).write_text(json.dumps({token["content"]: id for id, token in reversed(tokens.items())}))
+        else:
+            edit_json(
+                folder / file, lambda settings: settings.update(added_tokens_decoder=dict(reversed(tokens.items())))
+            )
+
+    return move
+
+
 def tie(folder):
     edit_json(folder / "config.json", lambda values: values.update(tie_word_embeddings=True))
 
@@ -136,6 +155,23 @@ SAME = {
     "processor_config.json": (combine_processor, None),
     "chat_template.json": (move_template("chat_template.json"), None),
     "template in tokenizer_config.json": (move_template("tokenizer_config.json"), None),
+    "tokens only in added_tokens_decoder": (declare_tokens_in("tokenizer_config.json"), None),
+    "tokens only in added_tokens.json": (declare_tokens_in("added_tokens.json"), None),
+    "an image processor's former name": (
+        config(lambda c: c.update(image_processor_type="Qwen2_5_VLImageProcessor"), "preprocessor_config.json"),
+        None,
+    ),
+    "generation tags": (
+        overwrite(
+            "chat_template.jinja",
+            lambda text: (
+                b"{%generation%}{% set messages = [] %}{%+ endgeneration%} {%- generation -%} "
+                + text.strip()
+                + b" {%-  endgeneration -%}"
+            ),
+        ),
+        None,
+    ),
     "bare constants": (
         config(lambda c: c.update(limit=[float("inf"), float("-inf")], loss=float("nan"), note="NaN")),
         None,
@@ -213,6 +249,7 @@ REFUSED = {
         overwrite("config.json", lambda text: text.replace(b"{", '{"é": 1,'.encode("cp1252"), 1)),
         "not UTF-8",
     ),
+    "UTF-16 without its mark": (resave("utf-16-le", "\n"), "not UTF-8"),
     "deep nesting": (overwrite("config.json", lambda text: b"[" * 100_000), "recursion limit"),
     "an LFS pointer": (
         overwrite("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n"),

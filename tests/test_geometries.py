@@ -1,13 +1,16 @@
 """Checkpoints of other shapes, as transformers' own `save_pretrained` writes them."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
 import transformers
 
-from helpers import PICTURES, assert_exact_tokens, assert_passes, assert_refused, edit_json, stages
+import older_oracle
+from helpers import BINARY, PICTURES, assert_exact_tokens, assert_passes, assert_refused, edit_json, stages
 
 TEXT = {
     "hidden_size": 72,
@@ -99,7 +102,8 @@ def test_llava_with_a_siglip_tower_and_a_qwen2_decoder_passes(parity):
 
 def test_youtu_vl_runs_against_the_checkpoints_own_code_only_when_trusted(parity, checkpoint):
     folder = checkpoint("youtu_vl")
-    shutil.copy(PICTURES.parent.parent / "tests/remote_code/modeling_youtu_vl.py", folder)
+    for file in ("modeling_youtu_vl.py", "youtu_tower.py"):
+        shutil.copy(PICTURES.parent.parent / "tests/remote_code" / file, folder)
     classes = {"AutoConfig": "Config", "AutoModelForCausalLM": "Model"}
     auto_map = {key: f"modeling_youtu_vl.{name}" for key, name in classes.items()}
     edit_json(folder / "config.json", lambda config: config.update(auto_map=auto_map))
@@ -110,7 +114,7 @@ def test_youtu_vl_runs_against_the_checkpoints_own_code_only_when_trusted(parity
     assert_passes(trusted)
     assert trusted.report["provenance"]["oracle"]["origin"] == "remote code"
 
-    code = folder / "modeling_youtu_vl.py"
+    code = folder / "youtu_tower.py"
     code.write_text(code.read_text().replace('approximate="tanh"', 'approximate="none"'))
     assert list(stages(parity(*words, "--trust-remote-code", env=env), "fail")) == ["vision.layer.0"]
     untrusted = parity(*words)
@@ -120,3 +124,18 @@ def test_youtu_vl_runs_against_the_checkpoints_own_code_only_when_trusted(parity
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "model_type": "unheard_of"}))
     assert_refused(parity("capture", "--model", folder, "--prompt", "Hi", "--out", "x"), "--trust-remote-code")
+
+
+def test_youtu_vl_runs_against_code_that_needs_transformers_4(parity, tmp_path):
+    older_oracle.make_environment(tmp_path / "older")
+    older_oracle.write_checkpoint(tmp_path / "model")
+    words = ("run", "--model", "model", "--trust-remote-code", "--case", "two_images", "--max-new-tokens", "3")
+    env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    assert_refused(parity(*words, env=env), "4.56 or 4.57", "--python")
+
+    subprocess.run(
+        [BINARY, *words, "--python", "older", "--out", "out"], cwd=tmp_path, env=os.environ | env, check=True
+    )
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert (report["verdict"], report["provenance"]["oracle"]["origin"]) == ("pass", "remote code")
+    assert '"transformers": "4.57' in json.dumps(report["provenance"])

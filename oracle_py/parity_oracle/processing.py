@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from transformers.image_utils import load_image
 
+from .tokenising import Tokenisation, tokenising
+
 # Parity has refused anything over its own limit before the oracle sees it.
 PIL.Image.MAX_IMAGE_PIXELS = None
 
@@ -28,6 +30,7 @@ class Request:
     fps: float
     patch_cap: int | None = None
     apply_exif: bool = True
+    tokenisation: Tokenisation = Tokenisation.REBUILT
 
     def _rgb(self, picture: PIL.Image.Image) -> Any:
         return load_image(picture) if self.apply_exif else picture.convert("RGB")
@@ -49,8 +52,11 @@ class Processed:
 
 def run_processor(processor: Any, request: Request) -> dict[str, Any]:
     """What `apply_chat_template(tokenize=True)` does, with the media given as files' bytes."""
-    if not hasattr(processor, "tokenizer"):
-        return _text_or_image_only(processor, request)
+    with tokenising(getattr(processor, "tokenizer", processor), request.tokenisation):
+        return (_text_and_media if hasattr(processor, "tokenizer") else _text_or_image_only)(processor, request)
+
+
+def _text_and_media(processor: Any, request: Request) -> dict[str, Any]:
     prompt = processor.apply_chat_template(request.conversation, add_generation_prompt=True, tokenize=False)
     options: dict[str, Any] = {"return_tensors": "pt"}
     if processor.tokenizer.bos_token and prompt.startswith(processor.tokenizer.bos_token):

@@ -25,12 +25,22 @@ use crate::files::{self, digest, folders, text};
 /// Besides weights, the files that can change a result.
 const SETTINGS_SUFFIXES: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".py", ".tiktoken"];
 
+/// Classes that published checkpoints name, and that transformers has since merged into others.
+const RENAMED_CLASSES: [(&str, &str); 1] = [("Qwen2_5_VLImageProcessor", "Qwen2VLImageProcessor")];
+
+fn with_current_classes(file: &str, contents: String) -> String {
+    let renamed = RENAMED_CLASSES.iter().filter(|_| file.ends_with("processor_config.json"));
+    renamed.fold(contents, |contents, (old, new)| contents.replace(&format!("\"{old}"), &format!("\"{new}")))
+}
+
 pub struct Checkpoint {
     pub folder: PathBuf,
     /// What the user called it: a folder, a hub id, or a fixture.
     pub label: String,
     /// The hub commit, where the folder is a snapshot in Hugging Face's cache.
     pub revision: Option<String>,
+    /// Set where the weights can be fetched when they are first wanted.
+    hub_id: Option<String>,
     pub config: Section,
     /// The config as the oracle must get it, where transformers would misread the file.
     mended_config: Option<Value>,
@@ -79,6 +89,7 @@ impl Checkpoint {
             folder,
             label: label.to_owned(),
             revision,
+            hub_id: None,
             config,
             mended_config,
             shards: OnceLock::new(),
@@ -160,7 +171,7 @@ impl Checkpoint {
                 .config
                 .invalid(key, format_args!("the weights are quantised. {}: {remedy}", shards::SUPPORTED)));
         }
-        self.shards.get_or_init(|| Shards::open(&self.folder)).as_ref().map_err(Error::clone)
+        self.shards.get_or_init(|| self.open_shards()).as_ref().map_err(Error::clone)
     }
 
     /// The SHA-256 of each file that a run reads, as it was when parity first read it.
@@ -176,9 +187,9 @@ impl Checkpoint {
     }
 
     /// The same checkpoint as transformers can read it: links to the weights, a true index, plain
-    /// UTF-8, and the chat template where processors look first.
+    /// UTF-8, today's names of classes, and the chat template where processors look first.
     pub fn clean_copy(&self) -> Result<TempDir> {
-        let copy = folders::scratch()?;
+        let (shards, copy) = (self.shards()?, folders::scratch()?);
         let link = |name: &str, to: &str| {
             symlink(self.folder.join(name), copy.path().join(to))
                 .map_err(|cause| Error::writing(copy.path(), cause))
@@ -189,14 +200,17 @@ impl Checkpoint {
             }
             // A file that is not text cannot be one that transformers parses as text.
             match name.ends_with(".json").then(|| text::read(&self.folder.join(&name))) {
-                Some(Ok(contents)) => std::fs::write(copy.path().join(&name), contents)
-                    .map_err(|cause| Error::writing(copy.path(), cause))?,
+                Some(Ok(contents)) => {
+                    std::fs::write(copy.path().join(&name), with_current_classes(&name, contents))
+                        .map_err(|cause| Error::writing(copy.path(), cause))?
+                }
                 _ => link(&name, &name)?,
             }
         }
         // A video processor falls back on this file, and not on the section that may replace it.
         if let (false, Ok(section)) = (self.has("preprocessor_config.json"), self.image_processor()) {
-            files::write_json(&copy.path().join("preprocessor_config.json"), section.values())?;
+            let (name, contents) = ("preprocessor_config.json", json!(section.values()).to_string());
+            files::write(&copy.path().join(name), with_current_classes(name, contents))?;
         }
         if let Some(config) = &self.mended_config {
             files::write_json(&copy.path().join("config.json"), config)?;
@@ -204,7 +218,6 @@ impl Checkpoint {
         if let Some(template) = self.chat_template()? {
             files::write(&copy.path().join("chat_template.jinja"), template)?;
         }
-        let shards = self.shards()?;
         shards.files.iter().try_for_each(|file| link(file, file))?;
         let weight_map: BTreeMap<_, _> =
             shards.tensors.iter().map(|(name, (file, _))| (name, file)).collect();

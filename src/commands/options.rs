@@ -80,7 +80,6 @@ impl ModelArgs {
         };
         let checkpoint = Checkpoint::locate(
             &lock.and_then(|lock| lock.at_pinned_revision(model)).unwrap_or_else(|| model.clone()),
-            needs,
         )?;
         if let Some(family) =
             family.filter(|family| checkpoint.model_type().is_ok_and(|found| found != family.model_type))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::error::{Error, Result};
@@ -72,16 +72,21 @@ pub fn command(program: &Path) -> Command {
 
 /// Runs a script in a child interpreter, for what needs no embedding. Exit 2 is the script's refusal.
 pub fn run_script(python: &Path, script: &str, arguments: &[&str]) -> Result<String> {
+    run_script_with(python, script, arguments, Stdio::piped())
+}
+
+/// A script whose `stderr` is shown gives the reason for a failure on stdout.
+pub fn run_script_with(python: &Path, script: &str, arguments: &[&str], stderr: Stdio) -> Result<String> {
     // `-P` keeps the working directory, which may be a stranger's checkpoint, off the module path.
-    let output = command(python).args(["-P", "-c", script]).args(arguments).output().map_err(|cause| {
+    let output = command(python).args(["-P", "-c", script]).args(arguments).stderr(stderr).output().map_err(|cause| {
         Error::Environment(format!(
             "cannot start Python at {}: {cause}. Run `./dev parity doctor` in the checkout to set it up, or set \
              PARITY_PYTHON to an environment that has parity's packages.",
             python.display()
         ))
     })?;
-    let complaint =
-        String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or_default().to_owned();
+    let last_line = |bytes| String::from_utf8_lossy(bytes).trim().lines().last().map(str::to_owned);
+    let complaint = last_line(&output.stderr).or_else(|| last_line(&output.stdout)).unwrap_or_default();
     match output.status.code() {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
         Some(2) => Err(Error::Input(complaint)),

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import loading
+from ..errors import InputError
 from ..processing import Request, run_processor
 from ..stages import VISION_ROPE, Holds, Stage
 from ..taps import Tap, View
+from . import youtu_older
 from .base import Family, Options
 from .qwen import PackedTower, frame_bounds, rope_tap, window_plan
 from .youtu_assembly import assemble
@@ -72,7 +74,16 @@ class RemoteYoutuVL(Family):
         sizes = {name: config[name] for name in ("window_size", "patch_size")}
         self.geometry = SimpleNamespace(spatial_merge_size=config.get("spatial_merge_size", 2), **sizes)
         model_class = loading.own_model_class(folder, trust_remote_code=True)
-        return loading.load(model_class, folder, self.options.dtype, trust_remote_code=True)
+        try:
+            model = loading.load(model_class, folder, self.options.dtype, trust_remote_code=True)
+        except (ImportError, AttributeError, KeyError, TypeError) as error:
+            if youtu_older.IS_OLDER:
+                raise
+            raise InputError(
+                f"its own code does not load in this version of transformers ({error!r}). The published code needs "
+                "4.56 or 4.57: name such an environment with --python. `./dev older-oracle FOLDER` makes one."
+            ) from error
+        return youtu_older.cache_latents(model)
 
     def load_processor(self, folder: str) -> Any:
         return YoutuProcessor(folder, self.options.max_patches)
@@ -88,6 +99,8 @@ class RemoteYoutuVL(Family):
 
     def plan(self, inputs: dict[str, Any]) -> list[Tensor]:
         grid = torch.nn.functional.pad(inputs["spatial_shapes"], (1, 0), value=1)
+        if youtu_older.IS_OLDER:
+            return [grid, *youtu_older.window_plan(self.geometry, grid), youtu_older.frame_bounds(grid)]
         return [grid, *window_plan(self.geometry, grid), frame_bounds(grid)]
 
     def vision_taps(self, inputs: dict[str, Any]) -> list[Tap]:

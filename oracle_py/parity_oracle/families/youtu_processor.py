@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.image_utils import SizeDict
+from transformers import image_utils
 
 from .. import loading
+from .youtu_older import IS_OLDER
 
 DEFAULT_PATCH_CAP = 36864
 
@@ -18,8 +19,10 @@ class YoutuProcessor:
         config = loading.read_config(folder)
         self.cap = cap or DEFAULT_PATCH_CAP
         self.merge = config["vision_config"].get("spatial_merge_size") or 2
-        self.tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
-        self.image_processor = transformers.Siglip2ImageProcessor.from_pretrained(folder)
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        # In either version, the class that resizes with torchvision.
+        images = getattr(transformers, "Siglip2ImageProcessorFast" if IS_OLDER else "Siglip2ImageProcessor")
+        self.image_processor = images.from_pretrained(folder)
         ids = [config.get("image_token_id", 128264), config.get("video_token_id", 128265)]
         self.placeholders = self.tokenizer.convert_ids_to_tokens(ids)
 
@@ -38,10 +41,11 @@ class YoutuProcessor:
         """`[rows of groups, columns of groups, patches in a group, dy * dx * channel]`."""
         images, merge = self.image_processor, self.merge
         patch, (rows, columns) = images.patch_size, self.grid(image.height, image.width, cap)
+        as_tensor = images._process_image if IS_OLDER else images.process_image
         pixels = images.resize(
-            images.process_image(image, do_convert_rgb=images.do_convert_rgb is not False),
-            SizeDict(height=rows * patch, width=columns * patch),
-            images.resample,
+            as_tensor(image, do_convert_rgb=images.do_convert_rgb is not False),
+            image_utils.SizeDict(height=rows * patch, width=columns * patch),
+            image_utils.pil_torch_interpolation_mapping[images.resample] if IS_OLDER else images.resample,
         )
         constants = (tuple(images.image_mean), tuple(images.image_std))
         values: Tensor = images.rescale_and_normalize(

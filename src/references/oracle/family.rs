@@ -21,7 +21,10 @@ impl<'c> FamilyOracle<'c> {
         passes: Passes,
         trust_remote_code: bool,
     ) -> Result<Self> {
-        Interpreter::get()?.require_current()?;
+        // A checkpoint's own code may need an older transformers than any built-in oracle can use.
+        if !(trust_remote_code && checkpoint.config.has("auto_map")) {
+            Interpreter::get()?.require_current()?;
+        }
         let message = |source| LoadFamily { name: asked.family, source, max_patches: asked.max_patches };
         Ok(Self { loaded: Loaded::new(checkpoint, trust_remote_code, message)?, asked, passes })
     }

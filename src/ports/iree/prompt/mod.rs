@@ -1,5 +1,7 @@
 //! The checkpoint's tokenizer and chat template.
 
+mod added_tokens;
+
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
@@ -23,6 +25,18 @@ pub struct Prompter {
     pub end_tokens: Vec<u32>,
 }
 
+/// `{% generation %}` is transformers' own tag, for training masks. Like `with`, it only opens a scope.
+fn without_generation_tags(template: &str) -> String {
+    let plain = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some("generation" | "endgeneration") => piece.replacen("generation", "with", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    template.split("{%").map(plain).collect::<Vec<_>>().join("{%")
+}
+
 impl Prompter {
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let path = checkpoint.folder.join("tokenizer.json");
@@ -32,6 +46,7 @@ impl Prompter {
         let invalid = |cause| Error::Input(format!("{}: {cause}. Fetch the file again.", path.display()));
         let mut tokenizer = Tokenizer::from_str(&text::read(&path)?).map_err(invalid)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(invalid)?;
+        added_tokens::add(&mut tokenizer, checkpoint)?;
 
         let mut special_tokens = BTreeMap::new();
         for settings in
@@ -39,9 +54,7 @@ impl Prompter {
         {
             for key in SPECIAL_TOKENS {
                 let token: Value = settings.or(key, Value::Null)?;
-                special_tokens.extend(
-                    token.as_str().or(token["content"].as_str()).map(|token| (key, token.to_owned())),
-                );
+                special_tokens.extend(added_tokens::text_of(&token).map(|token| (key, token.to_owned())));
             }
         }
 
@@ -95,12 +108,11 @@ impl Prompter {
         context["add_generation_prompt"] = true.into();
         context["tools"] = Value::Null;
         context["documents"] = Value::Null;
-        // transformers' own tag for training masks; it does not change the text.
-        let template =
-            template.replace(" generation %}", " if true %}").replace(" endgeneration %}", " endif %}");
-        jinja.render_str(&template, minijinja::value::Serde(context)).map_err(|cause| {
-            Error::Input(format!("the chat template failed: {cause}. Mend the template or the messages."))
-        })
+        jinja.render_str(&without_generation_tags(template), minijinja::value::Serde(context)).map_err(
+            |cause| {
+                Error::Input(format!("the chat template failed: {cause}. Mend the template or the messages."))
+            },
+        )
     }
 
     /// A processor adds the tokenizer's own special tokens unless the template already opens with
