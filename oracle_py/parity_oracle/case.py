@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from .precision import all_in_f64
 from .processing import Processed, Request, process
 from .stages import GRID, INPUT_IDS, POSITION_IDS, Gaps, Holds, PlannedStage, RequestPlan, Stage
 from .taps import NewCacheRows, Rows, Step, Tap, View
+from .tokenising import Tokenisation
 
 TEXT_PLANS = (INPUT_IDS, POSITION_IDS)
 PATCHES_TAP = Tap(Stage(Holds.PATCHES), "", dtype=torch.float32)
@@ -46,7 +48,8 @@ class CaseScript:
     def __init__(self, family: Family, request: Request) -> None:
         self.family = family
         self.oracle = family.oracle
-        self.request = request
+        # Until the port's ids say otherwise. Goldens keep this one, which the built-in port has too.
+        self.request = replace(request, tokenisation=Tokenisation.AS_FILED)
         self.media = len(request.pictures) + bool(request.video)
         # The port's tokens so far: each step is judged on the port's own prefix.
         self.tokens: list[int] = []
@@ -57,6 +60,11 @@ class CaseScript:
 
     def process(self, resized: list[Tensor] | None = None) -> Processed:
         return process(self.family.processor, self.request, self.family.run_processor, resized)
+
+    def tokenise_by(self, tokenisation: Tokenisation) -> None:
+        if tokenisation is not self.request.tokenisation:
+            self.request = replace(self.request, tokenisation=tokenisation)
+            self.processed = self.process()
 
     def plan(self) -> RequestPlan:
         """The stages of the prompt. Each decode step repeats the layers, their caches and the logits."""
@@ -78,14 +86,16 @@ class CaseScript:
 
     def prepare(self, run: Pass) -> dict[str, Any]:
         own = self.processed.inputs
-        inputs = dict(own)
+        patches = {}
         if self.media:
-            inputs[pixels_name(own)] = self._patches(run)
+            patches[pixels_name(own)] = self._patches(run)
             for tap, plan in zip(self._plan_taps(), self.family.plan(own), strict=True):
                 run.offer(tap, plan)
         run.offer(IDS_TAP, own["input_ids"][0])
+        # The port's ids may have picked the other tokenisation.
+        own = self.processed.inputs
         run.offer(POSITIONS_TAP, self.family.positions(own))
-        return inputs
+        return own | patches
 
     def _patches(self, run: Pass) -> Tensor:
         calls, resized = iter(self.processed.resized), list[Tensor]()

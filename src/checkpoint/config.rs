@@ -1,5 +1,8 @@
 //! Typed reads from a config file, with errors that name the file and the key.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError};
+
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -12,12 +15,16 @@ pub struct Section {
     /// The file, then the path of keys down to this object.
     place: String,
     values: Map<String, Value>,
+    /// The keys down to this object alone, as `vision_config.`.
+    path: String,
+    /// The class defaults that were used anywhere in the file.
+    defaulted: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Section {
     pub fn new(file: impl std::fmt::Display, value: Value) -> Result<Self> {
         match value {
-            Value::Object(values) => Ok(Self { place: format!("{file}: "), values }),
+            Value::Object(values) => Ok(Self { place: format!("{file}: "), values, ..Self::default() }),
             _ => refuse!("{file} is not a JSON object. Fetch the file again."),
         }
     }
@@ -78,10 +85,38 @@ impl Section {
 
     /// The nested object, which is empty when absent.
     pub fn section(&self, key: &str) -> Result<Self> {
-        Ok(Self { place: format!("{}{key}.", self.place), values: self.or(key, Map::new())? })
+        Ok(Self {
+            place: format!("{}{key}.", self.place),
+            values: self.or(key, Map::new())?,
+            path: format!("{}{key}.", self.path),
+            defaulted: self.defaulted.clone(),
+        })
     }
 
-    /// Fills absent keys, as the defaults of a transformers config class do.
+    /// Fills the sizes that the file leaves out, as its transformers class does, and keeps them for
+    /// [`Self::note_of_defaults`]. A null is not left out.
+    pub fn with_class_defaults(mut self, defaults: Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            if !self.values.contains_key(key) {
+                self.values.insert(key.clone(), value.clone());
+                let mut defaulted = self.defaulted.lock().unwrap_or_else(PoisonError::into_inner);
+                defaulted.insert(format!("{}{key} = {value}", self.path));
+            }
+        }
+        self
+    }
+
+    pub fn note_of_defaults(&self) -> Option<String> {
+        let defaulted = Vec::from_iter(self.defaulted.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        (!defaulted.is_empty()).then(|| {
+            format!(
+                "config.json leaves out values, so its class's defaults were used: {}",
+                defaulted.join(", ")
+            )
+        })
+    }
+
+    /// Fills keys that are absent or null, and says nothing of it.
     pub fn with_defaults(mut self, defaults: Value) -> Self {
         for (key, value) in defaults.as_object().into_iter().flatten() {
             if !self.has(key) {

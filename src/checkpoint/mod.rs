@@ -102,6 +102,11 @@ impl Checkpoint {
         self.config.require("model_type")
     }
 
+    /// Whether it brings modelling code, which runs only when the user trusts it.
+    pub fn has_own_code(&self) -> bool {
+        self.config.has("auto_map")
+    }
+
     /// The decoder's settings, nested or flat.
     pub fn text_config(&self) -> Result<Section> {
         if self.config.has("text_config") {

@@ -59,7 +59,7 @@ pub fn run(args: &CompareArgs, context: &Context) -> Result<Report> {
                 dumps.into_iter().flat_map(Dump::notes).chain(ignored).chain(defaults).collect();
             notes.into_iter().for_each(|note| reporter.send(Event::Note(note)));
             judged?;
-            if !reference.dtypes_read().is_empty() && !dumps.into_iter().any(Dump::has_read_elements) {
+            if !reference.dtypes_read().is_empty() && dumps.into_iter().all(Dump::is_all_empty) {
                 refuse!("every tensor is empty, so there is nothing to compare. Check what wrote the dumps.");
             }
             Ok(())

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::gate::review::GateRun;
 use crate::error::Result;
 use crate::files::text::shell_word;
+use crate::files::watch;
 use crate::host;
 use crate::judge::{self, contract};
 use crate::plan::Report;
@@ -56,8 +57,12 @@ impl Context {
         let header = Report { command: self.command(), standing, ..header };
         let reporter = Reporter::start(folder, header, provenance, self.is_quiet)?;
         let ended = work(&reporter);
+        // A breach proves nothing either, if an input changed under the run.
+        let unchanged = watch::check_all();
+        let ended = unchanged.clone().and(ended);
         let error = ended.as_ref().err().cloned();
         reporter.finish(ended, |report| {
+            report.interrupted |= unchanged.is_err();
             report.verdict = judge::outcome(report, &[]).verdict();
             if let Some(gate) = &self.gate {
                 gate.review(report, error.as_ref());

@@ -82,7 +82,7 @@ impl ModelArgs {
             &lock.and_then(|lock| lock.at_pinned_revision(model)).unwrap_or_else(|| model.clone()),
         )?;
         if let Some(family) =
-            family.filter(|family| checkpoint.model_type().is_ok_and(|found| found != family.model_type))
+            family.filter(|family| checkpoint.model_type().is_ok_and(|found| !family.reads(&found)))
         {
             return Err(checkpoint.config.invalid(
                 "model_type",

@@ -133,9 +133,11 @@ impl Dump {
         self.dtypes_read.lock().map(|dtypes| dtypes.clone()).unwrap_or_default()
     }
 
-    /// Whether any tensor loaded so far was not empty.
-    pub fn has_read_elements(&self) -> bool {
-        self.has_read_elements.load(Ordering::Relaxed)
+    /// Whether no tensor has an element. It reads nothing again once one has shown otherwise.
+    pub fn is_all_empty(&self) -> bool {
+        let mut entries = self.cases.iter().flat_map(|case| &case.entries);
+        !self.has_read_elements.load(Ordering::Relaxed)
+            && entries.all(|entry| (entry.load)().is_ok_and(|tensor| tensor.len() == 0))
     }
 
     /// Takes out the tensors with these names, so that they are never read, and gives the names.

@@ -42,7 +42,7 @@ pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<FixedLimit>) ->
     assessment.actual =
         without_padding(&actual.reshape(expected.truth.shape()), expected.masked_rows.as_ref());
     if expected.truth.len() == 0 {
-        assessment.report.skip("it has no elements");
+        assessment.report.reason = Some("it is empty on both sides".into());
     } else if expected.masked_rows.as_ref().is_some_and(|rows| !rows.bytes().contains(&0)) {
         assessment.report.skip("the attention mask marks every one of its rows as padding");
     } else if !expected.truth.dtype().is_float() {

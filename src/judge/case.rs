@@ -153,7 +153,16 @@ impl<'a> CaseJudge<'a> {
     /// Writes what is held if the stage failed, and says whether to go on.
     fn settle(&mut self, has_failed: bool) -> Flow {
         if has_failed || self.settings.keep_tensors {
-            self.keeper.as_mut().map(Keeper::flush).transpose()?;
+            match self.keeper.as_mut().map(Keeper::flush) {
+                // The breach stands without its tensors.
+                Some(Err(error)) if self.ended.has_breach => {
+                    self.keeper = None;
+                    self.settings
+                        .events
+                        .send(Event::Warning(format!("this case's tensors were not kept: {error}")));
+                }
+                flushed => flushed.unwrap_or(Ok(()))?,
+            }
         }
         if has_failed && !self.settings.finish_case { Err(Halt::Stopped) } else { Ok(()) }
     }

@@ -71,7 +71,7 @@ impl Limits {
 
 impl Contract {
     pub fn limits(&self, dtype: DType) -> Limits {
-        if dtype.size() == 2 { self.half } else { self.f32 }
+        if dtype.is_float() && dtype.size() <= 2 { self.half } else { self.f32 }
     }
 
     /// `floor` is the whole stage's, relative to its size.
@@ -94,8 +94,11 @@ impl Contract {
     pub fn least_noise(&self, dtype: DType, width: usize, energy: f64) -> f64 {
         let relative = (self.rounding * dtype.unit_roundoff()).powi(2) + self.plain_loop(width);
         // Below its smallest normal number, a dtype's gaps stop shrinking.
-        let smallest_normal =
-            if dtype == DType::F16 { 2_f64.powi(-14) } else { f64::from(f32::MIN_POSITIVE) };
+        let smallest_normal = match dtype {
+            DType::F8E4M3 | DType::F8E4M3Fnuz => 2_f64.powi(-6),
+            DType::F16 | DType::F8E5M2 | DType::F8E5M2Fnuz => 2_f64.powi(-14),
+            _ => f64::from(f32::MIN_POSITIVE),
+        };
         relative * (energy + width as f64 * smallest_normal.powi(2))
     }
 
@@ -108,7 +111,13 @@ impl Contract {
     /// The default `rtol` where there is no floor.
     pub fn fixed_share(&self, dtype: DType) -> f64 {
         let at = [DType::F64, DType::F32, DType::F16, DType::Bf16].iter().position(|&float| float == dtype);
-        at.map_or(0.0, |at| self.fixed[at])
+        match (at, dtype) {
+            (Some(at), _) => self.fixed[at],
+            // A block's scale is a power of two, and the next one is another scale.
+            (None, DType::F8E8M0) => 0.0,
+            // FP8 may be one of its few steps off.
+            (None, _) => 2.0 * dtype.unit_roundoff(),
+        }
     }
 
     /// `atol` is the same share of the reference's typical element, so that small values are not all equal.
@@ -125,10 +134,11 @@ fn typical_magnitude(tensor: &Tensor) -> f64 {
     let step = (tensor.len() / SAMPLED) | 1;
     let sample = (0..tensor.len()).step_by(step).map(|at| tensor.at(at).abs());
     let mut sizes: Vec<f64> = sample.filter(|size| size.is_finite() && *size > 0.0).collect();
-    sizes.sort_unstable_by(f64::total_cmp);
-    let Some(&largest) = sizes.last() else { return 0.0 };
+    let Some(largest) = sizes.iter().copied().reduce(f64::max) else { return 0.0 };
+    let count = sizes.len();
+    let mut ranked = |rank: usize| *sizes.select_nth_unstable_by(rank, f64::total_cmp).1;
     // For bell-shaped values the second term is the larger. It counts where most elements are masked.
-    let typical = sizes[(sizes.len() - 1) / 2].min(100.0 * sizes[sizes.len() / 100]);
+    let typical = ranked((count - 1) / 2).min(100.0 * ranked(count / 100));
     let is_fill = typical == largest;
     if is_fill { typical.min(1.0) } else { typical }
 }

@@ -98,5 +98,6 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
             break;
         }
     }
+    reference.notes()?.into_iter().for_each(|note| events.send(Event::Note(note)));
     Ok(())
 }

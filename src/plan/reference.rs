@@ -85,6 +85,11 @@ pub trait Reference {
     /// One for each case.
     fn plans(&self) -> Result<Vec<Plan>>;
     fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>>;
+
+    /// What it noticed while its cases were judged.
+    fn notes(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 }
 
 /// One request's stages, in order. Each is computed only when it is asked for.

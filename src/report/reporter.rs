@@ -67,20 +67,35 @@ pub fn claim_folder(folder: &Path, occupy: impl FnOnce() -> Result<()>) -> Resul
 
 impl Open {
     /// `report.json` goes last: it says `pass` only once all the rest is on disk.
-    fn write(&mut self) -> Result<()> {
-        self.draft.report.store_seconds();
+    fn write_whole(&self) -> Result<()> {
         let report = &self.draft.report;
         let pages = [html::page(report), junit::of_run(report), markdown::summary(report)];
-        let written =
-            PAGES.iter().zip(pages).try_for_each(|(file, page)| files::write(&self.folder.join(file), page));
-        let write_json = || files::write_json(&self.folder.join(FILE), report);
-        written.and_then(|()| write_json()).inspect_err(|_| {
+        PAGES.iter().zip(pages).try_for_each(|(file, page)| files::write(&self.folder.join(file), page))?;
+        files::write_json(&self.folder.join(FILE), report)
+    }
+
+    /// On a full disk it gives up the tensors, then the pages, then the drawings, and never a breach.
+    fn write(&mut self) -> Result<()> {
+        self.draft.report.store_seconds();
+        let mut written = self.write_whole();
+        let has_breach = self.draft.report.first_breach.is_some();
+        if written.is_err() && has_breach && fs::remove_dir_all(self.folder.join("tensors")).is_ok() {
+            self.draft.report.notes.push("the tensors were removed to make room for this report".into());
+            written = self.write_whole();
+        }
+        if written.is_err() {
             self.remove(&PAGES);
-            // A report that claims nothing needs no pages.
-            if report.verdict == Verdict::Incomplete {
-                let _ = write_json();
+            let (report, path) = (&mut self.draft.report, self.folder.join(FILE));
+            if report.verdict != Verdict::Pass && files::write_json(&path, report).is_err() {
+                report
+                    .cases
+                    .iter_mut()
+                    .flat_map(|case| &mut case.stages)
+                    .for_each(|stage| stage.detail = None);
+                let _ = files::write_json(&path, report);
             }
-        })
+        }
+        written
     }
 
     fn remove(&self, files: &[&str]) {
@@ -152,11 +167,11 @@ impl Reporter {
         let written = open.write();
         let report = std::mem::take(&mut open.draft.report);
         drop(open);
-        outcome.and(written)?;
-        if !self.is_quiet {
+        let ended = outcome.and(written);
+        if !self.is_quiet && (ended.is_ok() || report.verdict == Verdict::Fail) {
             say(terminal::conclusion(&report, &self.folder));
         }
-        Ok(report)
+        ended.map(|()| report)
     }
 }
 

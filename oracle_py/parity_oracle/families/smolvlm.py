@@ -1,16 +1,23 @@
 from typing import Any
 
+from .. import loading
 from ..processing import Request
 from ..taps import Tap
 from .base import Family
 
 
 class SmolVLM(Family):
-    model_class = "Idefics3ForConditionalGeneration"
     text_layers = "model.text_model.layers"
     vision_layers = "model.vision_model.encoder.layers"
 
+    def load_model(self, folder: str) -> Any:
+        has_video = loading.read_config(folder)["model_type"] == "smolvlm"
+        self.model_class = "SmolVLMForConditionalGeneration" if has_video else "Idefics3ForConditionalGeneration"
+        return super().load_model(folder)
+
     def views_per_medium(self, request: Request) -> list[int]:
+        if request.video:
+            return [1]
         count = self.processor.image_processor.get_number_of_image_patches
         return [max(1, count(image.height, image.width)[0]) for image in request.images()]
 

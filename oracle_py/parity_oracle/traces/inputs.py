@@ -1,7 +1,7 @@
 """Every input of a trace is either checked or listed as taken on trust."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..processing import Request
+from ..tokenising import note
 from .calls import ABOUT_THE_CACHE, Call, token_prefix
 from .media import Media, pixels_of
 from .names import without_step
@@ -55,19 +56,32 @@ class Requested:
     # What the processor makes and the trace lacks.
     left_out: dict[str, Tensor]
     backend: str
+    # Set where the prompt has two right tokenisations.
+    tokenisation_note: str | None = None
 
     def failures(self) -> int:
         return sum(not check.is_equal() for check in self.checks.values())
 
+    def distance(self) -> tuple[int, float]:
+        return self.failures(), sum(check.error() for check in self.checks.values())
+
 
 def against_request(processors: Processors, request: Request, calls: list[Call]) -> Requested:
-    """By whichever of the processor's backends is nearer to the trace."""
+    """By whichever of the two tokenisations, and of the processor's backends, is nearer to the trace."""
     first, *others = BACKENDS
-    options = [_against(processors.run(request, first), calls, first)]
+    made = processors.run_each_tokenisation(request, first)
+    tokenised = {tokenisation: _against(inputs, calls, first) for tokenisation, inputs in made.items()}
+    tokenisation = min(tokenised, key=lambda tokenisation: tokenised[tokenisation].distance())
+    options = [tokenised[tokenisation]]
     for backend in others if request.pictures and options[0].failures() else ():
         with suppress(InputError):
-            options.append(_against(processors.run(request, backend), calls, backend))
-    return min(options, key=lambda option: (option.failures(), sum(check.error() for check in option.checks.values())))
+            inputs = processors.run(replace(request, tokenisation=tokenisation), backend)
+            options.append(_against(inputs, calls, backend))
+    nearest = min(options, key=Requested.distance)
+    if len(made) > 1:
+        matches = all(check.is_equal() for (_, name), check in nearest.checks.items() if name == "input_ids")
+        nearest.tokenisation_note = note(tokenisation if matches else None)
+    return nearest
 
 
 def _against(made: dict[str, Tensor], calls: list[Call], backend: str) -> Requested:

@@ -159,6 +159,7 @@ class Planner:
         requested, request = self._script.requested, self._script.dumped.request
         if not (requested and request):
             return found
+        found.notes += filter(None, [requested.tokenisation_note])
         if lacking := [f"input.{name}" for name in requested.left_out]:
             found.notes.append(f"the trace lacks {', '.join(lacking)}, so the oracle took the processor's")
         elif request.pictures and requested.failures():

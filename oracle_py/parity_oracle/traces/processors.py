@@ -1,5 +1,6 @@
 """A checkpoint's own processor, by either of transformers' picture backends."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..processing import Request, run_processor
+from ..tokenising import Tokenisation
 
 # transformers' name for each backend, and the library behind it.
 BACKENDS = {"torchvision": "torchvision", "pil": "Pillow"}
@@ -41,10 +43,21 @@ class Processors:
             return None
 
     def run(self, request: Request, backend: str | None = None) -> dict[str, Tensor]:
+        return self._run([request], backend)[0]
+
+    def run_each_tokenisation(self, request: Request, backend: str) -> dict[Tokenisation, dict[str, Tensor]]:
+        """transformers' own alone, unless the two differ on this request."""
+        rebuilt, as_filed = self._run([replace(request, tokenisation=kind) for kind in Tokenisation], backend)
+        if "input_ids" not in rebuilt or rebuilt["input_ids"].equal(as_filed["input_ids"]):
+            return {Tokenisation.REBUILT: rebuilt}
+        return {Tokenisation.REBUILT: rebuilt, Tokenisation.AS_FILED: as_filed}
+
+    def _run(self, requests: list[Request], backend: str | None) -> list[dict[str, Tensor]]:
+        has_pictures = bool(requests[0].pictures)
         try:
-            processor = self.load(backend if request.pictures else None)
-            if request.pictures and hasattr(processor, "encode"):
+            processor = self.load(backend if has_pictures else None)
+            if has_pictures and hasattr(processor, "encode"):
                 raise InputError("this model takes no pictures. Leave out --image.")
-            return run_processor(processor, request)
+            return [run_processor(processor, request) for request in requests]
         except (OSError, ValueError, TypeError, IndexError) as error:
             raise InputError(f"the model's processor does not take this --image and --prompt ({error}).") from error

@@ -136,5 +136,6 @@ pub(super) fn describe_checkpoint(checkpoint: &Checkpoint, events: &dyn Events) 
         sha256: checkpoint.file_hashes()?,
     }));
     checkpoint.shards()?.warnings.iter().for_each(|warning| events.send(Event::Warning(warning.clone())));
+    checkpoint.config.note_of_defaults().into_iter().for_each(|note| events.send(Event::Note(note)));
     Ok(())
 }

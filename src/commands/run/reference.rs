@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::host::python::Versions;
 use crate::plan::provenance::Provenance;
 use crate::plan::{Event, Events, FamilyCases, Naming, Reference, TracedCases};
+use crate::ports::iree::families::Family;
 use crate::references::golden::{Golden, GoldenReference};
 use crate::references::oracle::{FamilyOracle, Interpreter, ModelOracle, Passes, TraceOracle};
 
@@ -36,9 +37,14 @@ impl Run<'_> {
         let (args, checkpoint, versions) = (self.args, self.candidate.checkpoint(), self.start_python()?);
         let trust = args.oracle.trust_remote_code;
         let own_goldens = args.golden_dir.as_deref().map(|folder| (folder, checkpoint));
-        let agreement =
-            golden::notice_moved_oracle(asked.family, own_goldens, args.media.request(1)?, trust)?;
-        agreement.into_iter().for_each(|note| self.reporter.send(Event::Note(note)));
+        // The built-in goldens say nothing of a checkpoint's own code.
+        let runs_own_code =
+            trust && checkpoint.has_own_code() && !Family::named(asked.family)?.has_native_oracle;
+        if own_goldens.is_some() || !runs_own_code {
+            let agreement =
+                golden::notice_moved_oracle(asked.family, own_goldens, args.media.request(1)?, trust)?;
+            agreement.into_iter().for_each(|note| self.reporter.send(Event::Note(note)));
+        }
 
         let oracle = FamilyOracle::load(checkpoint, asked, self.passes(), trust)?;
         self.describe_oracle(oracle.origin(), versions);

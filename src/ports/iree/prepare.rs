@@ -118,7 +118,13 @@ impl Model {
     pub fn prepare(&self, request: &Request) -> Result<Prepared> {
         let media = self.media(request)?;
         let vision = self.spec.vision.as_ref();
-        let mut prompt = self.prompter.render(request, vision.is_some())?;
+        let video = request.video.as_ref().and(vision).and_then(|vision| vision.video.as_ref());
+        let mut prompt = match video.and_then(|input| Some((input, input.captions.as_ref()?.template()?))) {
+            Some((input, template)) => {
+                self.prompter.render_video(request, template, &self.placeholder(input.token)?)?
+            }
+            None => self.prompter.render(request, vision.is_some())?,
+        };
         let (mut plan, mut token_grids, mut feature_token, mut frame_interval) =
             (None, Vec::new(), None, 1.0);
         if let Some(vision) = vision {

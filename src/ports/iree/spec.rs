@@ -47,6 +47,12 @@ pub struct VideoInput {
 
 /// The text that a family writes between a video's frames.
 pub trait Captions: Debug + Send + Sync {
+    /// A chat template that the family uses for video, in place of the checkpoint's. It is given
+    /// the video's `placeholder`.
+    fn template(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The prompt with the video's one placeholder turned into one for each patch in time.
     fn write(&self, prompt: &str, placeholder: &str, frames: usize, fps: f64) -> String;
 }

@@ -3,7 +3,7 @@
 use super::Interpreter;
 use super::loaded::Loaded;
 use super::lockstep::Lockstep;
-use super::messages::{LoadFamily, OpenRequest, Passes, PlanRequest};
+use super::messages::{LoadFamily, Notes, OpenRequest, Passes, PlanRequest};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::{Expectations, FamilyCases, Plan, Reference, RequestId};
@@ -22,11 +22,15 @@ impl<'c> FamilyOracle<'c> {
         trust_remote_code: bool,
     ) -> Result<Self> {
         // A checkpoint's own code may need an older transformers than any built-in oracle can use.
-        if !(trust_remote_code && checkpoint.config.has("auto_map")) {
+        if !(trust_remote_code && checkpoint.has_own_code()) {
             Interpreter::get()?.require_current()?;
         }
         let message = |source| LoadFamily { name: asked.family, source, max_patches: asked.max_patches };
-        Ok(Self { loaded: Loaded::new(checkpoint, trust_remote_code, message)?, asked, passes })
+        let loaded = Loaded::new(checkpoint, trust_remote_code, message)?;
+        if loaded.origin != "remote code" {
+            Interpreter::get()?.require_current()?;
+        }
+        Ok(Self { loaded, asked, passes })
     }
 
     /// `native`, `assembled` or `remote code`.
@@ -38,6 +42,10 @@ impl<'c> FamilyOracle<'c> {
 impl Reference for FamilyOracle<'_> {
     fn plans(&self) -> Result<Vec<Plan>> {
         self.asked.plans(|request| self.loaded.endpoint.ask(&PlanRequest { request: request.into() }))
+    }
+
+    fn notes(&self) -> Result<Vec<String>> {
+        self.loaded.endpoint.ask(&Notes {})
     }
 
     fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>> {

@@ -23,6 +23,7 @@ macro_rules! answered_by {
 answered_by! {
     Start: "start" => Versions;
     Origin: "origin" => String;
+    Notes: "notes" => Vec<String>;
     PlanRequest: "plan" => RequestPlan;
     LayOver: "lay_over" => ();
     PlanSuite: "plan_suite" => (Vec<SuiteCase>, Vec<String>);
@@ -92,6 +93,9 @@ pub struct LoadModel {
 
 #[derive(Serialize)]
 pub struct Origin {}
+
+#[derive(Serialize)]
+pub struct Notes {}
 
 /// A [`Request`], with each picture as its file's bytes.
 #[derive(Serialize)]

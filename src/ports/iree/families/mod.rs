@@ -21,6 +21,8 @@ type ReadVision = fn(&Checkpoint, SpecOptions) -> Result<Vision>;
 pub struct Family {
     pub name: &'static str,
     pub model_type: &'static str,
+    /// Later releases of the same architecture, which transformers gives types of their own.
+    later_types: &'static [&'static str],
     /// Reads all but the vision side.
     read_text: fn(&Checkpoint) -> Result<Spec>,
     /// Apart from the decoder, since a context floor needs nothing else.
@@ -57,6 +59,7 @@ impl Family {
         Self {
             name,
             model_type: name,
+            later_types: &[],
             read_text,
             read_vision: None,
             forward: |_, spec| Ok(Forward::straight(spec)),
@@ -73,15 +76,23 @@ impl Family {
         found.ok_or_else(|| Error::unknown("family", name, &FAMILIES.map(|family| family.name)))
     }
 
+    fn model_types(&self) -> impl Iterator<Item = &'static str> {
+        [self.model_type].into_iter().chain(self.later_types.iter().copied())
+    }
+
+    pub fn reads(&self, model_type: &str) -> bool {
+        self.model_types().any(|own| own == model_type)
+    }
+
     pub fn of(checkpoint: &Checkpoint) -> Result<&'static Self> {
         let model_type = checkpoint.model_type()?;
-        let known = FAMILIES.map(|family| family.model_type).join(", ");
+        let known = Vec::from_iter(FAMILIES.into_iter().flat_map(Self::model_types)).join(", ");
         let problem = match model_type.as_str() {
             "llava_next" => "its anyres tiling is not ported".to_owned(),
             "qwen3_vl_moe" | "qwen3_moe" => "its mixture of experts is not ported".to_owned(),
             _ => format!("there are built-in ports for {known} only"),
         };
-        let found = FAMILIES.into_iter().find(|family| family.model_type == model_type);
+        let found = FAMILIES.into_iter().find(|family| family.reads(&model_type));
         found.ok_or_else(|| {
             checkpoint.config.invalid(
                 "model_type",

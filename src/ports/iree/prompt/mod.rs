@@ -37,6 +37,14 @@ fn without_generation_tags(template: &str) -> String {
     template.split("{%").map(plain).collect::<Vec<_>>().join("{%")
 }
 
+fn check_length(request: &Request) -> Result<()> {
+    let length = request.text().len();
+    if length > limits::PROMPT_BYTES {
+        refuse!("the prompt has {length} bytes; the limit is {}. Shorten it.", limits::PROMPT_BYTES);
+    }
+    Ok(())
+}
+
 impl Prompter {
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let path = checkpoint.folder.join("tokenizer.json");
@@ -79,10 +87,7 @@ impl Prompter {
 
     /// The prompt before its placeholders are expanded. A base model, with no template, gets the bare text.
     pub fn render(&self, request: &Request, multimodal: bool) -> Result<String> {
-        let length = request.text().len();
-        if length > limits::PROMPT_BYTES {
-            refuse!("the prompt has {length} bytes; the limit is {}. Shorten it.", limits::PROMPT_BYTES);
-        }
+        check_length(request)?;
         let Some(template) = &self.template else {
             if multimodal {
                 refuse!(
@@ -91,6 +96,16 @@ impl Prompter {
             }
             return Ok(request.text());
         };
+        self.fill(template, json!({"messages": request.conversation(multimodal)}))
+    }
+
+    /// By a family's own template for video.
+    pub fn render_video(&self, request: &Request, template: &str, placeholder: &str) -> Result<String> {
+        check_length(request)?;
+        self.fill(template, json!({"messages": request.conversation(true), "placeholder": placeholder}))
+    }
+
+    fn fill(&self, template: &str, mut context: Value) -> Result<String> {
         let mut jinja = Environment::new();
         let syntax = minijinja::syntax::SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         jinja.set_syntax(syntax.unwrap_or_default());
@@ -103,8 +118,7 @@ impl Prompter {
             jiff::fmt::strtime::format(&format, &jiff::Zoned::now()).unwrap_or(format)
         });
 
-        let mut context = json!(self.special_tokens);
-        context["messages"] = request.conversation(multimodal);
+        self.special_tokens.iter().for_each(|(name, token)| context[name] = token.as_str().into());
         context["add_generation_prompt"] = true.into();
         context["tools"] = Value::Null;
         context["documents"] = Value::Null;

@@ -38,7 +38,7 @@ pub fn tower(checkpoint: &Checkpoint) -> Result<Tower> {
         .with_defaults(json!({"projector_hidden_act": "gelu", "vision_feature_layer": -2}));
     root.require::<serde_json::Value>("vision_config")?;
     let base = json!({"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12, "image_size": 224});
-    let config = root.section("vision_config")?.with_defaults(base);
+    let config = root.section("vision_config")?.with_class_defaults(base);
     let is_clip = match config.or("model_type", "clip_vision_model".to_owned())?.as_str() {
         "clip_vision_model" => true,
         "siglip_vision_model" => false,

@@ -30,7 +30,10 @@ pub const QWEN2_VL: Family = Family {
 };
 
 fn decoder(checkpoint: &Checkpoint) -> Result<Spec> {
-    let config = checkpoint.text_config()?;
+    let config = checkpoint.text_config()?.with_class_defaults(json!({
+        "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80,
+        "num_attention_heads": 64, "num_key_value_heads": 8,
+    }));
     let mut decoder = text::qwen2(&config, 1e6, 1e-5)?;
     let (settings, frequencies) = (config.rope()?, decoder.rope.frequency_count());
     let sections: [u16; 3] = settings.or("mrope_section", [16, 24, 24])?;
@@ -45,8 +48,11 @@ fn decoder(checkpoint: &Checkpoint) -> Result<Spec> {
 }
 
 fn vision_config(checkpoint: &Checkpoint) -> Result<Section> {
-    let defaults = json!({"patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 2});
-    let config = checkpoint.config.section("vision_config")?.with_defaults(defaults);
+    let defaults = json!({
+        "depth": 32, "hidden_size": 3584, "num_heads": 16, "patch_size": 14, "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+    });
+    let config = checkpoint.config.section("vision_config")?.with_class_defaults(defaults);
     for key in ["in_channels", "in_chans"] {
         config.check(config.or(key, 3)? == 3, key, "the port takes RGB pictures only")?;
     }
@@ -56,6 +62,11 @@ fn vision_config(checkpoint: &Checkpoint) -> Result<Section> {
 fn qwen2_5_vision(checkpoint: &Checkpoint) -> Result<Vision> {
     let config =
         vision_config(checkpoint)?.with_defaults(json!({"hidden_act": "silu", "tokens_per_second": 4}));
+    let depth = config.size("depth")?;
+    let full_blocks: Vec<usize> = [7, 15, 23, 31].into_iter().filter(|&block| block < depth).collect();
+    let config = config.with_class_defaults(json!({
+        "intermediate_size": 3420, "out_hidden_size": 3584, "window_size": 112, "fullatt_block_indexes": full_blocks,
+    }));
     let width = config.size("hidden_size")?;
     let mlp =
         Mlp::gated(width, config.size("intermediate_size")?, true, Activation::read(&config, "hidden_act")?);
@@ -69,6 +80,7 @@ fn qwen2_5_vision(checkpoint: &Checkpoint) -> Result<Vision> {
 fn qwen2_vision(checkpoint: &Checkpoint) -> Result<Vision> {
     let config =
         vision_config(checkpoint)?.with_defaults(json!({"hidden_act": "quick_gelu", "mlp_ratio": 4}));
+    let config = config.with_class_defaults(json!({"embed_dim": 1280}));
     let width = config.size("embed_dim")?;
     let inner = (width as f64 * config.positive("mlp_ratio")?) as usize;
     config.check(

@@ -66,7 +66,7 @@ fn forward(checkpoint: &Checkpoint, spec: &Spec) -> Result<Forward> {
 }
 
 fn decoder(config: &Section, default_theta: f64) -> Result<Decoder> {
-    let mut config = config.clone().with_defaults(json!({
+    let mut config = config.clone().with_class_defaults(json!({
         "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
         "num_attention_heads": 32, "head_dim": 128, "rms_norm_eps": 1e-6,
     }));
@@ -93,7 +93,7 @@ fn multimodal_decoder(checkpoint: &Checkpoint) -> Result<Spec> {
 }
 
 fn vision_config(checkpoint: &Checkpoint) -> Result<Section> {
-    let config = checkpoint.config.section("vision_config")?.with_defaults(json!({
+    let config = checkpoint.config.section("vision_config")?.with_class_defaults(json!({
         "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 3584,
         "hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2,
         "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24],

@@ -1,11 +1,14 @@
 //! SmolVLM (`idefics3`): a picture split into SigLIP tiles, pixel shuffle, and a Llama decoder.
+//! SmolVLM2 (`smolvlm`) is the same model, with a processor that also takes video.
+
+mod video;
 
 use std::fmt::Write;
 
 use serde_json::json;
 
 use super::{Family, text};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Section};
 use crate::error::Result;
 use crate::ports::iree::Vision;
 use crate::ports::iree::blocks::Linear;
@@ -14,10 +17,12 @@ use crate::ports::iree::vision::{Merger, Projection, Regroup, Tower};
 
 /// The processor never goes past this edge, whatever its config says.
 const LONGEST_EDGE: usize = 4096;
+const WITH_VIDEO: &str = "smolvlm";
 const BOUNDARY: &str = "<fake_token_around_image>";
 
 pub const SMOLVLM: Family = Family {
     model_type: "idefics3",
+    later_types: &[WITH_VIDEO],
     read_vision: Some(|checkpoint, _| vision(checkpoint)),
     layouts: &[&[
         ("model.", "model.text_model."),
@@ -31,10 +36,11 @@ pub const SMOLVLM: Family = Family {
 fn vision(checkpoint: &Checkpoint) -> Result<Vision> {
     let root = checkpoint.config.clone().with_defaults(json!({"scale_factor": 2}));
     root.require::<serde_json::Value>("vision_config")?;
-    let config = root.section("vision_config")?.with_defaults(json!({
+    let config = root.section("vision_config")?.with_class_defaults(json!({
         "hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16,
-        "image_size": 224, "patch_size": 32, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
+        "image_size": 224, "patch_size": 32,
     }));
+    let config = config.with_defaults(json!({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}));
     let (side, tile) = (root.size_up_to("scale_factor", 64)?, config.size("image_size")?);
     let text_width =
         checkpoint.text_config()?.with_defaults(json!({"hidden_size": 4096})).size("hidden_size")?;
@@ -60,12 +66,7 @@ fn vision(checkpoint: &Checkpoint) -> Result<Vision> {
 
     let defaults = json!({"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}});
     let settings = checkpoint.image_processor()?.with_defaults(defaults);
-    let same_tile = settings.section("max_image_size")?.size("longest_edge")? == tile;
-    settings.check(
-        same_tile,
-        "max_image_size",
-        format_args!("the tower's tiles are {tile} pixels. Make them agree"),
-    )?;
+    check_tile(&settings, tile)?;
     let (processor, tokens) = (checkpoint.settings("processor_config.json")?, tower.unit_tokens());
     processor.check(
         processor.or("image_seq_len", 169)? == tokens,
@@ -79,7 +80,20 @@ fn vision(checkpoint: &Checkpoint) -> Result<Vision> {
         split: settings.or("do_image_splitting", true)?,
     };
     let images = Processor::read(&settings, Filter::Lanczos, ([0.5; 3], [0.5; 3]), sizing, Packing::Planes)?;
-    Ok(Vision::new(images, tower, root.or("image_token_id", 128257)?))
+    let token = root.or("image_token_id", 128257)?;
+    // A video processor that does not fit the tower rules out video, not pictures.
+    let video = video::read(checkpoint, tile, token).ok();
+    let has_video = checkpoint.model_type()? == WITH_VIDEO;
+    Ok(Vision { video: video.filter(|_| has_video), ..Vision::new(images, tower, token) })
+}
+
+fn check_tile(settings: &Section, tile: usize) -> Result<()> {
+    let is_same = settings.section("max_image_size")?.size("longest_edge")? == tile;
+    settings.check(
+        is_same,
+        "max_image_size",
+        format_args!("the tower's tiles are {tile} pixels. Make them agree"),
+    )
 }
 
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use crate::ports::iree::decoder::Decoder;
 use crate::ports::iree::decoder::positions::Routing;
 
 pub const QWEN2: Family =
-    Family::text_only("qwen2", |checkpoint| sequential(qwen2(&checkpoint.config, 1e4, 1e-6)));
+    Family::text_only("qwen2", |checkpoint| sequential(plain_qwen2(&checkpoint.config)));
 pub const LLAMA: Family = Family {
     checked_on: Some("HuggingFaceTB/SmolLM2-135M-Instruct"),
     ..Family::text_only("llama", |checkpoint| sequential(llama(&checkpoint.config)))
@@ -27,13 +27,23 @@ pub fn qwen2(config: &Section, default_theta: f64, default_epsilon: f64) -> Resu
         "use_sliding_window",
         "the port has no sliding window",
     )?;
-    // transformers' default for it is a number that suits one model only.
-    config.size("num_key_value_heads")?;
     Decoder::grouped(&config, default_theta, [true, false, false])
 }
 
+fn plain_qwen2(config: &Section) -> Result<Decoder> {
+    let sizes = json!({
+        "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 32,
+    });
+    qwen2(&config.clone().with_class_defaults(sizes), 1e4, 1e-6)
+}
+
 fn llama(config: &Section) -> Result<Decoder> {
-    let config = config.clone().with_defaults(json!({"rms_norm_eps": 1e-6}));
+    let sizes = json!({
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    });
+    let config = config.clone().with_class_defaults(sizes).with_defaults(json!({"rms_norm_eps": 1e-6}));
     let attention_bias = config.or("attention_bias", false)?;
     Decoder::grouped(&config, 1e4, [attention_bias, attention_bias, config.or("mlp_bias", false)?])
 }
@@ -42,15 +52,9 @@ fn llama(config: &Section) -> Result<Decoder> {
 pub fn nested(checkpoint: &Checkpoint) -> Result<Spec> {
     checkpoint.config.require::<serde_json::Value>("text_config")?;
     let config = checkpoint.text_config()?;
-    let shared = json!({"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32});
-    let config = config.with_defaults(shared);
     sequential(match config.or("model_type", "llama".to_owned())?.as_str() {
-        "llama" => llama(&config.with_defaults(json!({"intermediate_size": 11008, "vocab_size": 32000}))),
-        "qwen2" => {
-            let defaults =
-                json!({"intermediate_size": 22016, "vocab_size": 151936, "num_key_value_heads": 32});
-            qwen2(&config.with_defaults(defaults), 1e4, 1e-6)
-        }
+        "llama" => llama(&config),
+        "qwen2" => plain_qwen2(&config),
         _ => Err(config.invalid("model_type", "the port's decoders here are llama and qwen2")),
     })
 }

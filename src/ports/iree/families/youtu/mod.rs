@@ -29,6 +29,14 @@ const DEFAULT_PATCH_CAP: usize = 36864;
 
 fn decoder(checkpoint: &Checkpoint) -> Result<Spec> {
     let mut config = checkpoint.text_config()?.with_defaults(json!({"rms_norm_eps": 1e-6}));
+    // Youtu-VL's config class is its own code, so only the text model's defaults are known.
+    if checkpoint.model_type()? == YOUTU.model_type {
+        config = config.with_class_defaults(json!({
+            "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 32,
+            "num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64, "v_head_dim": 128,
+        }));
+    }
     // A null rank means no compression; an absent one means the class's default.
     if !config.values().contains_key("q_lora_rank") {
         config = config.with_defaults(json!({"q_lora_rank": 1536}));
