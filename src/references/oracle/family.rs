@@ -45,7 +45,7 @@ impl Reference for FamilyOracle<'_> {
     }
 
     fn notes(&self) -> Result<Vec<String>> {
-        self.loaded.endpoint.ask(&Notes {})
+        Ok(self.loaded.endpoint.ask(&Notes {}).unwrap_or_default())
     }
 
     fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>> {
