@@ -127,6 +127,19 @@ def test_a_bad_file_is_refused_before_any_run(gate, config, words):
     assert not result.out.exists()
 
 
+def test_each_key_reaches_the_run_as_its_flag(gate):
+    keys = "require_coverage = true\nno_below_floor = true\ndiagnosis_seconds = 7\n"
+    report = json.loads((gate(FAULTY + keys).out / "runs/bug-llama-golden/report.json").read_text())
+    assert {"--require-coverage", "--no-below-floor", "--diagnosis-seconds=7"} <= set(report["command"].split())
+
+    # The command line's own parser takes the others, and only then is the model found missing.
+    absent = '[[run]]\nname = "{}"\nmodels = ["./absent"]\nprompt = "Hi"\n{}\n'
+    llama = 'port = "llama.cpp"\nartifact = "a"\nmmproj = "b"\ncache_type = "f32"\nflash_attn = "on"\ncalibrated = true'
+    others = [llama, 'fast = true\nray = "local"', 'oracle_device = "cpu"\nno_diagnosis = true']
+    result = gate("".join(absent.format(at, keys) for at, keys in enumerate(others)))
+    assert list(states(result.out).values()) == ["REFUSED"] * 3, result
+
+
 def test_parts_merge_and_a_missing_one_fails(parity, gate, tmp_path):
     for part in (1, 2):
         assert gate(SOUND, "--partition", f"{part}/2", "--out", f"parts/{part}").stdout.count("golden:") == 1

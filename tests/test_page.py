@@ -1,20 +1,25 @@
 """report.html, driven in headless Chromium."""
 
+import base64
 import contextlib
+import io
 import os
 import re
 import shutil
 from xml.etree import ElementTree
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
+import transformers
 from playwright.sync_api import expect, sync_playwright
+from safetensors.torch import load_file
 
 import parity as package
-from helpers import breach, shallow
+import tracing
+from helpers import breach, edit_weights, shallow, stages
 from test_gate import FAULTY, SOUND, known
-from test_traces import load, record
 
 QUIET = [
     "--disable-gpu",
@@ -61,12 +66,25 @@ def assert_fits_a_phone(page):
     assert min(heights, default=11) >= 11
 
 
-def traced(parity, folder, inputs, module, change, *words, steps=0):
-    """A run on Hugging Face's own model, in which `change` spoils the output of one module."""
-    model = load(folder)
-    model.get_submodule(module).register_forward_hook(lambda _, args, output: change(output))
-    trace = record(model, inputs, folder / "trace", steps=steps)
-    return parity("run", "--model", folder, "--trace", trace, "--no-diagnosis", *words)
+@pytest.fixture
+def spoiled(judge_trace):
+    """Judges Hugging Face's own model, in which `spoil` changes the output of one module in place."""
+
+    def call(folder, calls, module, spoil, *words):
+        def hook(_, args, output):
+            spoil(output)
+
+        model = tracing.load(folder)
+        model.get_submodule(module).register_forward_hook(hook)
+        return judge_trace(folder, tracing.record_calls(model, calls), "--no-diagnosis", "--no-below-floor", *words)
+
+    return call
+
+
+def tints(page):
+    """The square, in patches, of each tint on each picture."""
+    corners = "svg => [...svg.querySelectorAll('rect')].map(r => [r.y, r.x].map(v => Math.floor(v.baseVal.value)))"
+    return [view.evaluate(corners) for view in page.get_by_role("img", name="Error by patch").all()]
 
 
 def test_a_breach_is_on_the_first_screen_and_every_stage_opens(parity, browser):
@@ -167,14 +185,13 @@ def test_a_pass_opens_on_what_came_nearest_to_a_limit_in_any_case(parity, browse
         assert not re.search(r"and \d+ more", page.inner_text("main"))
 
 
-def test_a_breach_in_one_row_shows_the_statistic_that_decides(parity, browser, checkpoint):
+def test_a_breach_in_one_row_shows_the_statistic_that_decides(spoiled, browser, shared_checkpoint):
     ids = torch.arange(400)[None] * 7 % 300
 
     def spoil_one_row(output):
         output[0, 123] += torch.randn(output.shape[-1], generator=torch.manual_seed(0)) * output[0, 123].std() * 2e-5
-        return output
 
-    result = traced(parity, checkpoint("llama"), {"input_ids": ids}, "model.layers.0", spoil_one_row)
+    result = spoiled(shared_checkpoint("llama"), [{"input_ids": ids}], "model.layers.0", spoil_one_row)
     stage = next(stage for stage in result.report["cases"][0]["stages"] if stage["status"] == "fail")
     shares = {one["name"]: one["ratio"] / one["limit"] for one in stage["statistics"]}
     assert shares["whole tensor"] < 1 < shares["worst row"]
@@ -184,6 +201,70 @@ def test_a_breach_in_one_row_shows_the_statistic_that_decides(parity, browser, c
         assert float(page.locator("circle.fail").get_attribute("cy")) < float(
             page.locator(".limit").get_attribute("y1")
         )
+
+
+def test_a_traces_error_is_drawn_on_its_tokens_and_its_steps(spoiled, browser, shared_checkpoint):
+    folder, gains = shared_checkpoint("llama"), iter([1.5, 1, 1, 1.001, 1.1])
+    ids = transformers.AutoTokenizer.from_pretrained(folder)("Q: 7?", return_tensors="pt").input_ids
+    calls = [{"input_ids": ids}, *[{"input_ids": ids[:, -1:]}] * 4]
+    result = spoiled(
+        folder, calls, "model.layers.1", lambda output: output[0, -2:][0].mul_(next(gains)), "--keep-going"
+    )
+    with opened(browser, result) as page:
+        assert page.locator(".token.wrong").all_inner_texts() == ["7"]
+        assert "".join(page.locator(".token").all_inner_texts()).endswith("Q: 7?")
+        row = page.locator(".cell", has_text=re.compile(r"model\.layers\.1:"))
+        states = [cell.get_attribute("class").split()[1] for cell in row.all()]
+        assert states == ["fail", "pass", "pass", "fail", "fail"]
+        assert float(row.nth(3).get_attribute("fill-opacity")) < float(row.nth(4).get_attribute("fill-opacity"))
+        assert_fits_a_phone(page)
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "row", "place"),
+    [
+        # Before the windows, the fifth group of four patches. Inside them, the first of the window's second row.
+        ("qwen2_5_vl", "model.visual.patch_embed", 16, [0, 8]),
+        ("qwen2_5_vl", "model.visual.blocks.0", 16, [2, 0]),
+        ("youtu_vl", "visual.blocks.0", 3, [1, 1]),
+        # After the class token, in a tile of six by six.
+        ("llava", "model.vision_tower.encoder.layers.0", 9, [1, 2]),
+    ],
+)
+def test_a_traces_error_is_drawn_on_its_rebuilt_picture(
+    parity, judge_trace, browser, shared_checkpoint, tmp_path, family, module, row, place
+):
+    folder, picture = shared_checkpoint(family), PIL.Image.new("RGB", (448, 448))
+    picture.paste((255, 255, 255), (224, 0, 448, 224))
+    picture.save(tmp_path / "corner.png")
+    parity("capture", "--model", folder, "--image", "corner.png", "--prompt", "Hi", "--out", "captured")
+    trace = {name: tensor.clone() for name, tensor in load_file(tmp_path / "captured").items()}
+    if f"{module}.proj" in trace:
+        trace[module] = trace.pop(f"{module}.proj").flatten(1)
+    trace[module].view(-1, trace[module].shape[-1])[row] += 1
+    result = judge_trace(folder, trace, "--no-diagnosis", "--no-below-floor")
+    assert breach(result, module)
+    with opened(browser, result) as page:
+        assert tints(page) == [[place]]
+        address = page.locator("#detail image").get_attribute("href")
+    rebuilt = PIL.Image.open(io.BytesIO(base64.b64decode(address.split(",")[1])))
+    quarters = np.asarray(rebuilt.convert("L").resize((2, 2), PIL.Image.BOX))
+    assert np.abs(quarters - np.array([[0, 255], [0, 0]])).max() < 20
+
+
+def test_weights_are_shown_as_layers_by_tensors(parity, browser, checkpoint):
+    folder, converted = checkpoint("llama"), checkpoint("llama", "converted")
+    wrong = "model.layers.1.mlp.up_proj.weight"
+    edit_weights(converted, lambda tensors: tensors | {wrong: tensors[wrong] * 2})
+    result = parity("weights", "--model", folder, converted / "model.safetensors", "--keep-going", "--out", "out")
+    with opened(browser, result) as page:
+        grid = page.get_by_role("img", name="Layers by tensors")
+        expect(grid.locator(".cell")).to_have_count(sum(name.startswith("weights.") for name in stages(result)))
+        first, second = grid.locator(".cell", has_text="mlp.up_proj").all()
+        assert (first.get_attribute("y"), second.get_attribute("class")) == (second.get_attribute("y"), "cell fail")
+        first.click()
+        expect(page.locator("#detail h2")).to_have_text("PASS weights.model.layers.0.mlp.up_proj.weight")
+        assert_fits_a_phone(page)
 
 
 def test_compare_shows_the_elements_that_failed(parity, browser, tmp_path):

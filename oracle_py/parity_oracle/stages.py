@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .backdrop import Backdrop
 
 
 class Holds(StrEnum):
@@ -88,3 +92,4 @@ class Gaps:
 class RequestPlan:
     stages: list[PlannedStage]
     gaps: Gaps
+    backdrop: "Backdrop | None" = None

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::request::Request;
-use super::{Holds, RequestId, StageId};
+use super::{Backdrop, Holds, RequestId, StageId};
 use crate::files::digest;
 
 pub struct Case {
@@ -73,6 +73,8 @@ pub struct RequestPlan {
     /// In the order computed. A request that generates lists its prompt's stages, and then `tokens`.
     pub stages: Vec<PlannedStage>,
     pub gaps: Gaps,
+    /// Where only the reference knows it.
+    pub backdrop: Option<Backdrop>,
     /// Follows the names of the request's stages.
     #[serde(skip)]
     pub suffix: String,

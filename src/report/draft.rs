@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::plan::{Breach, CaseReport, Event, Events, Holds, Report, StageId, StageReport, Status};
+use crate::plan::{Backdrop, Breach, CaseReport, Event, Events, Holds, Report, StageId, StageReport, Status};
 
 /// A report that is still being filled.
 #[derive(Default)]
@@ -13,6 +13,8 @@ pub struct Draft {
     pub report: Report,
     /// Where each stage that is still open stands in its case's list.
     places: HashMap<(usize, StageId), usize>,
+    /// Each with its case, which may not have been planned yet.
+    backdrops: Vec<(usize, Backdrop)>,
 }
 
 /// Puts decode steps before their request's tokens, and says why the rest was not run.
@@ -25,7 +27,7 @@ fn close(case: &mut CaseReport, reason: &str) {
 
 impl Draft {
     pub fn new(report: Report) -> Self {
-        Self { report, places: HashMap::new() }
+        Self { report, ..Self::default() }
     }
 
     pub fn apply(&mut self, event: Event) {
@@ -48,7 +50,7 @@ impl Draft {
             }
             Event::PlanGrew { case, stages } => self.plan(case, stages),
             Event::Layouts { case, layouts } => report.cases[case].layouts = layouts,
-            Event::Backdrop { case, backdrop } => report.cases[case].backdrops.push(backdrop),
+            Event::Backdrop { case, backdrop } => self.backdrops.push((case, backdrop)),
             Event::Stage { case, report: stage } => {
                 let place = self.places[&(case, stage.id.clone())];
                 let planned = &mut report.cases[case].stages[place];
@@ -95,6 +97,11 @@ impl Draft {
             _ => "the run ended before it".to_owned(),
         };
         report.cases.iter_mut().for_each(|case| close(case, &reason));
+        for (case, backdrop) in self.backdrops.drain(..) {
+            if let Some(case) = report.cases.get_mut(case) {
+                case.backdrops.push(backdrop);
+            }
+        }
         report.error = error;
     }
 }

@@ -6,11 +6,11 @@ Nothing here bears on a verdict. `src/plan/backdrop.rs` has the same types.
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..stages import Role
+from ..traces.script import TraceScript
 from .pictures import RebuiltPictures, Traced, rebuild
-
-__all__ = ["Backdrop", "Traced", "describe"]
 
 MOST_TOKENS = 16_384
 
@@ -33,12 +33,26 @@ def _spelled(ids: Tensor, tokenizer: Any) -> list[list[str]]:
     return [[texts[token] for token in sequence] for sequence in ids.tolist()]
 
 
-def describe(model: nn.Module, inputs: dict[str, Tensor], traced: list[Traced], tokenizer: Any) -> Backdrop:
-    """`inputs` and `traced` are of the trace's first call."""
+def _tokens(script: TraceScript) -> list[list[str]]:
+    inputs = script.calls[0].given
     ids, decoded = inputs.get("input_ids"), inputs.get("decoder_input_ids")
-    tokens: list[list[str]] = []
-    if ids is not None and ids.ndim == 2 and 0 < ids.numel() <= MOST_TOKENS:
-        # The page knows a stage's tokens by their number, so a decoder's must not be as many.
-        is_ambiguous = decoded is not None and decoded.shape[-1:] == ids.shape[-1:]
-        tokens = [] if is_ambiguous else _spelled(ids.long(), tokenizer)
-    return Backdrop(tokens, rebuild(model, inputs, traced))
+    if ids is None or ids.ndim != 2 or not 0 < ids.numel() <= MOST_TOKENS:
+        return []
+    # The page knows a stage's tokens by their number, so a decoder's must not be as many.
+    if decoded is not None and decoded.shape[-1:] == ids.shape[-1:]:
+        return []
+    return _spelled(ids.long(), script.processors.tokenizer)
+
+
+def describe(script: TraceScript) -> Backdrop | None:
+    """Of the trace's first call."""
+    traced = [
+        Traced(name.text, place.module, place.select, list(script.dumped.tensors[name.text].shape))
+        for place, name in script.names[0].items()
+        if place.role == Role.MODULE and place.call == 0
+    ]
+    try:
+        return Backdrop(_tokens(script), rebuild(script.oracle.model, script.calls[0].given, traced))
+    except Exception:
+        # Any model's tokenizer and tower run here, and the verdict must stand without a drawing.
+        return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import backdrop
 from ..errors import InputError
 from ..exercise import unexercised
 from ..passes import Pass, cache_argument
@@ -57,6 +58,7 @@ class Planner:
             return self._about_inputs(Surveyed(RequestPlan(self._unordered_stages(), self._gaps())))
         self._refuse_unreached(survey)
         found = Surveyed(RequestPlan(self._stages(), self._gaps()), proposed_map=survey.proposals.as_map())
+        found.plan.backdrop = backdrop.describe(script)
         reached = [stage for step in self._distinct_steps() for stage in step.reached]
         spans = [[path for path in stage.modules if path in survey.blocks] for stage in reached]
         found.plan.gaps.coarse = self._is_narrow and any(len(span) > 1 for span in spans)

@@ -50,6 +50,17 @@ struct Matrix {
     rtol: Option<f64>,
     trust_remote_code: bool,
     require_coverage: bool,
+    artifact: Option<String>,
+    mmproj: Option<String>,
+    cache_type: Option<String>,
+    flash_attn: Option<String>,
+    calibrated: bool,
+    fast: bool,
+    oracle_device: Option<String>,
+    ray: Option<String>,
+    no_below_floor: bool,
+    no_diagnosis: bool,
+    diagnosis_seconds: Option<u64>,
 }
 
 #[derive(Clone, Default)]
@@ -130,11 +141,22 @@ impl Matrix {
             ("max-new-tokens", self.max_new_tokens.iter().map(u64::to_string).collect()),
             ("atol", self.atol.iter().map(f64::to_string).collect()),
             ("rtol", self.rtol.iter().map(f64::to_string).collect()),
+            ("artifact", self.artifact.iter().map(path).collect()),
+            ("mmproj", self.mmproj.iter().map(path).collect()),
+            ("cache-type", self.cache_type.iter().map(word).collect()),
+            ("flash-attn", self.flash_attn.iter().map(word).collect()),
+            ("oracle-device", self.oracle_device.iter().map(word).collect()),
+            ("ray", self.ray.iter().map(word).collect()),
+            ("diagnosis-seconds", self.diagnosis_seconds.iter().map(u64::to_string).collect()),
         ];
         let switches = [
             ("--golden", self.golden),
             ("--trust-remote-code", self.trust_remote_code),
             ("--require-coverage", self.require_coverage),
+            ("--calibrated", self.calibrated),
+            ("--fast", self.fast),
+            ("--no-below-floor", self.no_below_floor),
+            ("--no-diagnosis", self.no_diagnosis),
         ];
         let valued = flags
             .into_iter()
@@ -175,7 +197,10 @@ impl Matrix {
 
     fn files(&self, base: &Path) -> Vec<(String, PathBuf)> {
         let manifest = self.golden_dir.as_ref().map(|folder| format!("{}/manifest.json", folder.trim()));
-        let written = self.images.iter().chain(&self.map).chain(&self.weights).chain(&manifest);
+        let written = self
+            .images
+            .iter()
+            .chain([&self.map, &self.weights, &self.artifact, &self.mmproj, &manifest].into_iter().flatten());
         written.map(|file| (tidy_path(file), resolve(base, file))).collect()
     }
 

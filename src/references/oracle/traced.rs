@@ -27,7 +27,7 @@ impl TraceOracle {
         for (index, case) in cases.iter().enumerate() {
             let is_one_of_several = cases.len() > 1;
             let read = model.read_trace(case).and_then(|trace| Ok((trace.ask(&Survey {})?, trace)));
-            let (surveyed, trace) =
+            let (mut surveyed, trace) =
                 read.map_err(|error| if is_one_of_several { error.about(&case.name) } else { error })?;
             for note in surveyed.notes {
                 events.send(Event::Note(if is_one_of_several {
@@ -39,6 +39,9 @@ impl TraceOracle {
             surveyed.proposed_map.into_iter().for_each(|map| events.send(Event::ProposedMap(map)));
             if case.request.as_ref().is_some_and(|request| !request.pictures.is_empty()) {
                 events.send(Event::Provenance(Provenance::ProcessorBackend(surveyed.backend)));
+            }
+            if let Some(backdrop) = surveyed.plan.backdrop.take() {
+                events.send(Event::Backdrop { case: index, backdrop });
             }
             plans.push(Plan::single(index, &case.name, surveyed.plan));
             traces.push(trace);

@@ -1,5 +1,5 @@
 // Charts of a case's stages, in order, on a log scale.
-const CHART = { height: 210, left: 50, top: 20, bottom: 24, characterWidth: 6.8 };
+const CHART = { height: 210, left: 50, top: 20, bottom: 24, characterWidth: 7.1 };
 const isPlottable = (value) => value > 0 && Number.isFinite(value);
 
 // The axes for these stages and values. Zero sits on the lower edge, and what is not finite on the upper one.

@@ -35,6 +35,8 @@ function multiple(ratio) {
   return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e4 ? ratio.toFixed(0) : scientific(ratio)}x`;
 }
 
+// A long path breaks at its dots, and not within a word.
+const breakable = (name) => name.split(/(?<=\.)/).map((part) => [part, make("wbr")]);
 const badge = (state) => make("span", { class: `badge ${state}` }, state.replace("_", " ").toUpperCase());
 const figure = (title, ...content) => make("section", {}, make("h3", {}, title), content);
 

@@ -9,7 +9,7 @@ const search = { words: "", filter: "All stages" };
 
 function stageButton(stage, at) {
   const share = stage.deciding && make("span", { class: `share ${stage.status === "fail" ? stateOf(stage) : "soft"}`, title: `${stage.deciding.statistic}, as a share of its limit` }, stage.deciding.text);
-  return make("button", { value: at, tabindex: -1 }, mark(stateOf(stage)), make("span", { class: "name" }, stage.name), share);
+  return make("button", { value: at, tabindex: -1 }, mark(stateOf(stage)), make("span", { class: "name" }, stage.name.length > 24 ? breakable(stage.name) : stage.name), share);
 }
 
 function stageList(testCase) {
