@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers
 
+import sweep
 from helpers import (
     PICTURES,
     assert_exact_tokens,
     assert_passes,
     assert_refused,
+    breach,
     edit_json,
     kept,
     save_texture,
@@ -139,3 +141,39 @@ def test_the_mixture_of_experts_is_judged_from_a_trace(parity, checkpoint, tmp_p
     result = parity("run", "--model", saved, "--trace", "trace.safetensors")
     assert_passes(result)
     assert "model.language_model.layers.1" in stages(result)
+
+
+def add_no_features(model):
+    model.language_model._deepstack_process = lambda hidden, *_: hidden
+
+
+def add_features_before_their_layers(model):
+    decoder, given = model.language_model, {}
+    add = decoder._deepstack_process
+    add_no_features(model)
+    decoder.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True)
+    decoder.layers[0].register_forward_pre_hook(
+        lambda _, args: (add(args[0], given["visual_pos_masks"], given["deepstack_visual_embeds"][0]),)
+    )
+
+
+def align_table_at_edges(model):
+    model.visual.interpolation_align_corners = False
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "cause"),
+    [
+        (add_no_features, "model.language_model.layers.1", "deepstack-dropped"),
+        (add_features_before_their_layers, "model.language_model.layers.0", "deepstack-layer"),
+        (align_table_at_edges, "model.visual.blocks.0", "position-table"),
+    ],
+)
+def test_a_fault_is_named_in_another_ports_trace(parity, tmp_path, fault, stage, cause):
+    architecture = sweep.ARCHITECTURES["qwen3_vl"]
+    sweep.save_checkpoint(architecture, tmp_path / "model", seed=3)
+    port = sweep.load_port(architecture, tmp_path / "model", "f32")
+    fault(port.model)
+    sweep.record(port, architecture.inputs(3), tmp_path / "trace", steps=0)
+    found = breach(parity("run", "--model", "model", "--trace", "trace"), stage)["cause"]
+    assert (found["name"], found["confirmed"]) == (cause, True)

@@ -8,8 +8,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from .replay import Change
-from .scene import Hypothesis, Scene
+from ..stages import Holds
+from .hypothesis import Change, Hypothesis
+from .scene import Scene
 
 FEATURES = "deepstack_visual_embeds"
 
@@ -91,9 +92,11 @@ def head_norms(scene: Scene) -> Iterator[Hypothesis]:
 
 
 def position_table(scene: Scene) -> Iterator[Hypothesis]:
-    for path in scene.span:
-        tower = scene.modules[path.rpartition(".")[0]]
-        if not (path.endswith("pos_embed") and hasattr(tower, "interpolation_align_corners")):
+    for path in scene.calls:
+        tower = scene.modules[path]
+        # The rotary table's stage comes between the table's own module and the embeddings.
+        is_felt = f"{path}.pos_embed" in scene.span or scene.stage.holds == Holds.VISION_EMBED
+        if not (is_felt and hasattr(tower, "interpolation_align_corners")):
             continue
         own = (tower.interpolation_mode, tower.interpolation_align_corners)
         for mode in ("bilinear", "bicubic"):

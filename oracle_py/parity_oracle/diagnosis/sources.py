@@ -11,6 +11,7 @@ from . import (
     operations,
     positions,
     preprocessing,
+    qwen3,
     settings,
     traced_inputs,
     weights,
@@ -25,6 +26,7 @@ KNOWN: list[Source] = [
     *masks.HYPOTHESES,
     *positions.HYPOTHESES,
     *features.HYPOTHESES,
+    *qwen3.HYPOTHESES,
 ]
 # Small edits of whatever the stage contains.
 GENERATED: list[Source] = [
