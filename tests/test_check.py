@@ -98,6 +98,7 @@ def test_a_wrong_argument_is_named(arguments, words):
 def test_one_worker_serves_each_check_in_the_callers_folder_until_it_dies(stored, monkeypatch):
     package.check(TRACE, MODEL)
     worker = _command._worker._process
+    (stored / "parity.lock").unlink()
     monkeypatch.chdir(stored)
     package.check("trace.safetensors", "model", out="here")
     assert (_command._worker._process, (stored / "here/report.json").exists()) == (worker, True)
