@@ -124,6 +124,15 @@ def test_pixels_integers_and_tiles_have_their_own_views(parity, browser, fault, 
         expect(page.locator("#detail section").get_by_text(shown).first).to_be_visible()
 
 
+def test_the_patches_of_a_split_picture_are_drawn_on_each_tile(parity, browser):
+    result = parity("run", "--family", "smolvlm", "--golden", "--fault", "normalise-constants")
+    shape = stages(result, "fail")[breach(result, "patches")["stage"]]["detail"]["shape"]
+    with opened(browser, result) as page:
+        views = page.get_by_role("img", name="Error by patch")
+        expect(views.locator("image")).to_have_count(np.prod(shape[:-3]).item())
+        expect(views.last.locator("rect").first).to_be_visible()
+
+
 def test_the_address_the_search_and_the_keys_lead_round_a_run(parity, browser):
     result = parity("run", "--family", "qwen2_vl", "--golden", "--fault", "mrope-delta-lost", "--keep-going")
     breaches = [breach(result), *result.report["later_breaches"]]
@@ -250,6 +259,44 @@ def test_a_traces_error_is_drawn_on_its_rebuilt_picture(
     rebuilt = PIL.Image.open(io.BytesIO(base64.b64decode(address.split(",")[1])))
     quarters = np.asarray(rebuilt.convert("L").resize((2, 2), PIL.Image.BOX))
     assert np.abs(quarters - np.array([[0, 255], [0, 0]])).max() < 20
+
+
+def test_pictures_of_different_sizes_in_one_padded_batch_are_drawn_apart(spoiled, browser, tmp_path):
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in tracing.SIZES.items() if key != "vocab_size"}
+    config = transformers.Siglip2VisionConfig(**sizes, patch_size=4, num_patches=16, vision_use_head=False)
+    transformers.Siglip2VisionModel(config).save_pretrained(tmp_path / "tower")
+    shapes = torch.tensor([[3, 4], [2, 3]])
+    inputs = {
+        "pixel_values": torch.randn(2, 12, 48),
+        "pixel_attention_mask": (torch.arange(12) < shapes.prod(1, keepdim=True)).long(),
+        "spatial_shapes": shapes,
+    }
+    result = spoiled(tmp_path / "tower", [inputs], "encoder.layers.0", lambda output: output[1, 4].add_(1))
+    with opened(browser, result) as page:
+        assert tints(page) == [[], [[1, 1]]]
+
+
+def test_a_sound_trace_says_what_was_trusted_ruled_out_and_not_covered(judge_trace, browser, tiny):
+    model = tracing.load(tiny("llama"))
+    trace = tracing.record_calls(model, [{"input_ids": tracing.IDS}], ["model.layers.0"])
+    tensors = tracing.tensors_of(trace, tiny("llama").parent)
+    result = judge_trace(tiny("llama"), {name: tensors[name] for name in ("input.input_ids", "model.layers.0")})
+    report = result.report
+    lists = {
+        "Taken on trust": report["trusted"],
+        "Not covered": report["uncovered"],
+        "Ruled out below": [fault["detail"] for fault in report["below_floor"]["ruled_out"]],
+    }
+    with opened(browser, result) as page:
+        expect(page.locator("h1")).to_contain_text("PASS")
+        for title, items in lists.items():
+            section = page.locator(".overview section", has_text=title)
+            expect(section).to_be_in_viewport()
+            for more in section.get_by_role("button").all():
+                more.click()
+            expect(section.locator("li")).to_contain_text(items)
+        assert not re.search(r"and \d+ more", page.inner_text("main"))
 
 
 def test_weights_are_shown_as_layers_by_tensors(parity, browser, checkpoint):

@@ -69,6 +69,8 @@ def _find_tower(model: nn.Module) -> Tower | None:
     for path, module in model.named_modules():
         config = getattr(module, "config", None)
         patch = getattr(config, "patch_size", None)
+        if isinstance(patch, list | tuple) and len(set(patch)) == 1:
+            patch = patch[0]
         if isinstance(patch, int) and not any(hasattr(config, key) for key in ("vocab_size", "vision_config")):
             return Tower(path, module, patch)
     return None
