@@ -59,7 +59,7 @@ sweep *arguments: build
 
 # Speed and memory beside Hugging Face and other comparers; --only PART picks a part
 bench *arguments: build
-    PYTHONPATH=tools python -m bench "$@"
+    PYTHONPATH=python:tools python -m bench "$@"
 
 # Run the published checkpoints that can be downloaded
 qualify-published *arguments: build

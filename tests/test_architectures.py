@@ -1,6 +1,5 @@
 """Honest ports of any architecture pass. `./dev sweep` tries the whole table."""
 
-import dataclasses
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ import sweep
 from helpers import ROOT, assert_passes, assert_refused, breach, stages
 from sweep.judging import judge
 
-ONE_OF_EACH_KIND = ["gemma3_text", "deepseek_v3", "qwen3_next", "qwen3_vl", "wav2vec2", "t5", "timm_wrapper"]
+ONE_OF_EACH_KIND = ["gemma3_text", "deepseek_v3", "mamba2", "qwen3_vl", "wav2vec2", "t5", "timm_wrapper"]
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
@@ -31,8 +30,7 @@ def judged(parity, tmp_path):
     """Judges a prompt through a port of one architecture, after `edit` has had its way with the port."""
 
     def run(name, dtype, tokens, edit=None, modules=None, flags=(), **settings):
-        architecture = sweep.ARCHITECTURES[name]
-        architecture = dataclasses.replace(architecture, settings=architecture.settings | settings)
+        architecture = sweep.ARCHITECTURES[name].with_settings(**settings)
         if not (tmp_path / "model").exists():
             sweep.save_checkpoint(architecture, tmp_path / "model", seed=1)
         port = sweep.load_port(architecture, tmp_path / "model", dtype)

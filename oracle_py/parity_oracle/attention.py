@@ -101,8 +101,8 @@ def in_linear_memory(attend: Attend) -> Attend:
         whole, precision = _Call(attend, module, args, kwargs), active.precision
         batches, heads, queries, _ = whole.query.shape
         keys = whole.key.shape[-2]
-        if precision and precision.hollow:
-            return whole.query.new_full((batches, queries, heads, whole.value.shape[-1]), torch.nan), None
+        if precision and precision.fill is not None:
+            return products.filled((batches, queries, heads, whole.value.shape[-1]), precision.fill, args[:3]), None
         if precision and precision.fused and whole.is_plain():
             # The kernel holds no scores, so only a mask's rows need a bound.
             return whole.in_blocks(whole.fused, 1 if whole.mask is None else max(1, keys // 4)), None

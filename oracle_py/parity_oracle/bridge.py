@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from typing import Any
 
 import numpy as np
 import PIL
@@ -9,7 +10,11 @@ import torch
 import torchvision
 import transformers
 
+from . import products
 from .case import CaseScript
+from .cluster.crew import Crew
+from .cluster.parcels import Message
+from .cluster.spread import Recorded
 from .families import FAMILIES
 from .families.base import Family, Options
 from .loading import Source
@@ -17,11 +22,20 @@ from .lockstep import Lockstep
 from .processing import Request
 from .session import Passes, Session
 from .stages import RequestPlan
+from .totals import LockstepWithTotals
 from .traces.oracle import ModelOracle
-from .wire import Endpoint
+from .wire import Endpoint, Offered
 
 
 class Root(Endpoint):
+    _crew: Crew | None = None
+
+    def call(self, method: str, message: str, tensors: list[Offered]) -> Any:
+        reply = super().call(method, message, tensors)
+        if self._crew and isinstance(reply, ModelOracle):
+            return Recorded(self._crew, reply, [Message(method, message, [])])
+        return reply
+
     def start(self, threads: int) -> dict[str, str]:
         torch.set_num_threads(threads)
         transformers.logging.set_verbosity_error()
@@ -35,6 +49,19 @@ class Root(Endpoint):
             "numpy": np,
         }
         return {name: str(package.__version__) for name, package in packages.items()}
+
+    def use_device(self, name: str) -> None:
+        products.use_device(name)
+
+    def join_cluster(self, address: str, threads: int) -> int:
+        """How many workers share the layers."""
+        self._crew = Crew(address, threads, self.start(threads))
+        return self._crew.size
+
+    def leave_cluster(self) -> None:
+        crew, self._crew = self._crew, None
+        if crew:
+            crew.leave()
 
     def family(self, name: str, source: Source, max_patches: int | None) -> "FamilyOracle":
         gc.collect()
@@ -56,4 +83,4 @@ class FamilyOracle(Endpoint):
         return CaseScript(self._family, request).plan()
 
     def session(self, request: Request, dtype: torch.dtype, passes: Passes) -> Lockstep:
-        return Lockstep(Session(CaseScript(self._family, request), dtype, passes))
+        return LockstepWithTotals(Session(CaseScript(self._family, request), dtype, passes))

@@ -5,11 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
 
 from transformers import cache_utils
 
 from .attention import defer_masks, in_linear_memory
+from .precision import active, computing_in
 from .routing.chooser import run_as
 from .weights import Weights
 
@@ -39,7 +41,13 @@ def listening(listener: Listener | None) -> Iterator[None]:
 
 
 def _routed_module(path: str, forward: Forward) -> Forward:
-    own_code = functools.wraps(forward)(functools.partial(run_as, path, forward))
+    @functools.wraps(forward)
+    def own_code(*args: Any, **kwargs: Any) -> Any:
+        precision = active.precision
+        if precision and precision.hollow and path in precision.hollow.modules:
+            with computing_in(replace(precision, fill=precision.hollow.fill)):
+                return run_as(path, forward, *args, **kwargs)
+        return run_as(path, forward, *args, **kwargs)
 
     @functools.wraps(forward)
     def call(*args: Any, **kwargs: Any) -> Any:

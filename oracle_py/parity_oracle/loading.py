@@ -42,7 +42,7 @@ def own_model_class(folder: str, trust_remote_code: bool) -> Any:
             if hasattr(transformers, name):
                 return getattr(transformers, name)
         except ImportError as error:
-            raise _missing_package(error) from error
+            raise missing_package(error, "this model") from error
     if config.get("model_type") in transformers.CONFIG_MAPPING:
         return transformers.AutoModel
     if remote:
@@ -62,16 +62,16 @@ def refuse_missing(names: list[str]) -> None:
         )
 
 
-def _missing_package(error: ImportError) -> MissingError:
+def missing_package(error: ImportError, wanted_by: str) -> MissingError:
     """transformers names what it lacks in a paragraph of its own."""
     while isinstance(error.__cause__, ImportError):
         error = error.__cause__
     named = re.search(r"pip install (?:-U |--upgrade )?([A-Za-z0-9][\w.-]*\w)", str(error))
     package = named[1] if named else (error.name or "").partition(".")[0]
     if not package:
-        return MissingError(f"this model's code does not import: {' '.join(str(error).split())}")
+        return MissingError(f"{wanted_by} needs code that does not import: {' '.join(str(error).split())}")
     return MissingError(
-        f"this model needs the Python package `{package}`. "
+        f"{wanted_by} needs the Python package `{package}`. "
         f"Install it with `{shlex.quote(sys.executable)} -m pip install {package}`, and run again."
     )
 
@@ -89,7 +89,7 @@ def load(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> A
             # Streamed weights keep their stored dtype, so this one is only that of what the model computes itself.
             model, info = model_class.from_pretrained(folder, dtype=torch.float32 if is_streamed else dtype, **options)
     except ImportError as error:
-        raise _missing_package(error) from error
+        raise missing_package(error, "this model") from error
     mismatched = [f"{entry[0]} in the shape that its config gives" for entry in info["mismatched_keys"]]
     refuse_missing([*info["missing_keys"], *mismatched])
     return model.eval()

@@ -17,6 +17,14 @@ DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f
 
 
 @dataclass(frozen=True)
+class Hollow:
+    """Modules whose values nobody needs. Their products give `fill` in the right shape, and read no weight."""
+
+    modules: frozenset[str]
+    fill: float
+
+
+@dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
     # Whether transformers' own casts to f32 (in norms, softmax and rotary tables) give f64.
@@ -27,8 +35,9 @@ class Precision:
     port: torch.dtype | None = None
     # Whether attention may run in a fused kernel, which rounds otherwise than eager.
     fused: bool = False
-    # Whether products give NaN of the right shape, without reading a weight.
-    hollow: bool = False
+    hollow: Hollow | None = None
+    # Set while a hollow module runs.
+    fill: float | None = None
 
 
 class _Active(threading.local):
@@ -70,7 +79,9 @@ class _Arithmetic(TorchFunctionMode):
         precision, kwargs = active.precision, kwargs or {}
         if precision is None:
             return func(*args, **kwargs)
-        function = (precision.hollow and products.HOLLOW.get(func)) or _REPLACEMENTS.get(func, func)
+        if precision.fill is not None and (shape := products.shape_of_product(func, args)):
+            return products.filled(shape, precision.fill, args)
+        function = _REPLACEMENTS.get(func, func)
         return _in_f64(function, args, kwargs) if precision.throughout else function(*args, **kwargs)
 
 

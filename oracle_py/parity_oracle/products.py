@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from .deferred import Deferred
+from .errors import MissingError
 
 Function = Callable[..., Any]
 
@@ -27,6 +28,11 @@ _device = torch.device("cpu")
 def use_device(name: str) -> None:
     """Where every product is computed from now on. TF32 would keep only ten bits of an f32 operand."""
     global _device
+    if name == "cuda" and not torch.cuda.is_available():
+        raise MissingError(
+            f"--oracle-device cuda: torch {torch.__version__} finds no CUDA device. "
+            "Install a build of torch with CUDA and a driver for it, or leave the flag out."
+        )
     _device = torch.device(name)
     if _device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -118,8 +124,22 @@ def _widened(function: Function) -> Function:
     return call
 
 
-def _hollow_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return input.new_full((*input.shape[:-1], *weight.shape[:-1]), torch.nan)
+def shape_of_product(function: Function, args: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """Of the calls by which models apply their large weights. None for any other."""
+    if function is functional.linear and len(args) >= 2:
+        return (*args[0].shape[:-1], *args[1].shape[:-1])
+    if function in (torch._grouped_mm, torch.bmm) and len(args) >= 2:
+        return (*args[0].shape[:-1], args[1].shape[-1])
+    if function is torch.addmm and len(args) == 3:
+        return (len(args[1]), args[2].shape[1])
+    return None
+
+
+def filled(shape: tuple[int, ...], fill: float, operands: tuple[Any, ...]) -> Tensor:
+    """It is made from an element of each activation, so that whoever follows the data sees it flow."""
+    activations = [one for one in operands if isinstance(one, Tensor) and not isinstance(one, Deferred | nn.Parameter)]
+    corners = [one[(slice(1),) * one.ndim].sum() for one in activations]
+    return sum(corners, torch.zeros(())).to(operands[0].dtype).expand(shape).clone().fill_(fill)
 
 
 _PRODUCTS: list[Function] = [
@@ -135,9 +155,4 @@ REPLACEMENTS: dict[Function, Function] = {
     **{function: _widened(function) for function in _PRODUCTS},
     functional.linear: linear,
     torch._grouped_mm: lambda input, weight, offs, **_: grouped(input, weight, offs),
-}
-
-HOLLOW: dict[Function, Function] = {
-    functional.linear: _hollow_linear,
-    torch._grouped_mm: lambda input, weight, *_, **__: input.new_full((len(input), weight.shape[-1]), torch.nan),
 }

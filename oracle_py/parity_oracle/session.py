@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .passes import MixedPrecision, Offer, Pass, Script
-from .precision import Precision, truth_for
+from .precision import Hollow, Precision, truth_for
 from .routing.chooser import Chooser, choosing
 from .routing.ledger import Again, Ledger, Settled
 from .stages import Stage
@@ -22,6 +22,12 @@ class Passes:
     chained: bool = False
     chained_truth: bool = False
     unquantised: bool = False
+    # Whether those three run only as far as a stage whose totals are asked for.
+    on_demand: bool = False
+    # Whether the chained passes may use fused attention, since they gate nothing.
+    fused: bool = False
+    # What the truth and the baseline need not compute.
+    hollow: Hollow | None = None
 
 
 class _ClosedError(BaseException):
@@ -87,13 +93,18 @@ class Session:
         truth = truth_for(max([dtype, *self.mixed.modules.values()], key=lambda dtype: dtype.itemsize))
 
         def paused(precision: Precision, takes_port: bool) -> Paused:
-            is_truth = precision == truth
+            is_truth = precision.port is not None
             mixed = None if is_truth else self.mixed
             return Paused(lambda answer: Pass(script, precision, answer, is_truth=is_truth, mixed=mixed), takes_port)
 
-        optional = {"chained": own, "chained_truth": truth, "unquantised": replace(own, original_weights=True)}
-        self.passes = {"truth": paused(truth, True), "baseline": paused(own, True)}
-        self.passes |= {name: paused(optional[name], False) for name in optional if getattr(extras, name)}
+        judging = {"truth": truth, "baseline": own}
+        self.passes = {name: paused(replace(judging[name], hollow=extras.hollow), True) for name in judging}
+        chained = replace(own, fused=extras.fused)
+        optional = {"chained": chained, "chained_truth": truth, "unquantised": replace(chained, original_weights=True)}
+        wanted = {name: paused(optional[name], False) for name in optional if getattr(extras, name)}
+        self._waiting = wanted if extras.on_demand else {}
+        self._stages_behind = 0
+        self.passes |= {} if extras.on_demand else wanted
         self.routing = Ledger()
         self.passes["truth"].chooser, self.passes["baseline"].chooser = self.routing.truth, self.routing.baseline
 
@@ -107,6 +118,7 @@ class Session:
             self.supplied.clear()
             self.routing.close()
         self.routing.enter_stage()
+        self._stages_behind += 1
         self._last_supplied = None
         stages = {offer and offer.tap.stage for offer in offers.values()}
         if len(stages) != 1:
@@ -116,6 +128,14 @@ class Session:
             truth = self.offers["truth"]
             self.span = truth.span if truth.tap.module else truth.span or self.span
         return self.offers
+
+    def catch_up(self) -> dict[str, Offer]:
+        """Brings the passes that run on demand to the current stage."""
+        offers: dict[str, Offer | None] = {}
+        for _ in range(self._stages_behind):
+            offers = {name: paused.advance(None) for name, paused in self._waiting.items()}
+        self._stages_behind = 0
+        return {name: offer for name, offer in offers.items() if offer}
 
     def choose_as(self, port: Tensor, near_tie: float, again: Again) -> Settled | None:
         """The current stage under the port's side of each near-tie, unless that is the truth's own."""
@@ -137,7 +157,7 @@ class Session:
             self.routing.close(tap.module)
 
     def close(self) -> None:
-        for paused in self.passes.values():
+        for paused in (*self.passes.values(), *self._waiting.values()):
             paused.close()
         # Threads and passes refer to each other, so their tensors would wait for a collection.
-        self.passes, self.offers, self.supplied = {}, {}, {}
+        self.passes, self._waiting, self.offers, self.supplied = {}, {}, {}, {}

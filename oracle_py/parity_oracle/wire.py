@@ -83,8 +83,10 @@ class Endpoint:
     def call(self, method: str, message: str, tensors: list[Offered]) -> Any:
         function = getattr(type(self), method)
         reply = function(self, **_fields(function, json.loads(message), tensors))
-        if isinstance(reply, Endpoint):
-            return reply
+        return reply if isinstance(reply, Endpoint) else self.encoded(reply)
+
+    @staticmethod
+    def encoded(reply: Any) -> tuple[str, list[Any]]:
         buffers = []
 
         def encode(value: Any) -> Any:

@@ -4,7 +4,7 @@ use super::contract::CONTRACT;
 use super::metrics::Difference;
 use super::noise::{RowErrors, Scores};
 use crate::plan::Tolerance;
-use crate::plan::{Breach, GateMisses, Num, StageReport, Status};
+use crate::plan::{Breach, GateMisses, Num, StageReport, Statistic, Status};
 use crate::plan::{Expected, Noise};
 use crate::tensor::{DType, Tensor};
 
@@ -250,7 +250,14 @@ impl Assessment {
         self.fail_at(problem, truth, first, mismatches, (0..actual.len()).map(gap).fold(0.0, f64::max));
     }
 
-    fn in_total(&mut self, expected: &Expected, gate: Option<FixedLimit>) {
+    /// Whether it has failed, or used up most of some limit.
+    pub(super) fn is_near_a_limit(&self) -> bool {
+        const NEAR: f64 = 0.75;
+        let is_near = |statistic: &Statistic| statistic.ratio.0 > NEAR * statistic.limit;
+        self.breach.is_some() || self.report.statistics.iter().any(is_near)
+    }
+
+    pub(super) fn in_total(&mut self, expected: &Expected, gate: Option<FixedLimit>) {
         let Some(chained) = expected.chained.as_ref().filter(|chained| chained.len() == self.actual.len())
         else {
             return;

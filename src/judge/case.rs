@@ -235,6 +235,15 @@ impl<'a> CaseJudge<'a> {
         {
             faint::test(&mut assessment, expected, expectations, self.settings.events)?;
         }
+        if let Some(expectations) = self.requests[output.id.request].expectations.as_deref()
+            && expected.chained.is_none()
+            && assessment.fits
+            && assessment.is_near_a_limit()
+        {
+            let mut in_full = expected.clone();
+            expectations.add_totals(&mut in_full)?;
+            assessment.in_total(&in_full, None);
+        }
         assessment.report.label = output.label.map(str::to_owned);
         // Decode steps are many, so only those that fail are drawn.
         if assessment.breach.is_some() || output.id.step == 0 && self.drawn < DRAWN_STAGES {

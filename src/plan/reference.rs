@@ -102,6 +102,11 @@ pub trait Expectations {
         Ok((Choices::default(), None))
     }
 
+    /// Fills in the current stage's chained runs, where the reference makes them only on demand.
+    fn add_totals(&self, _expected: &mut Expected) -> Result<()> {
+        Ok(())
+    }
+
     /// The port's tensor for the current stage. A reference that cannot go on from it answers
     /// with the tensor that the port must go on from.
     fn supply(&mut self, _tensor: &Tensor) -> Result<Option<Tensor>> {

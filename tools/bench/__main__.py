@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, gates, runs
+from . import checks, comparers, engine, gates, oracle, runs
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -15,7 +15,7 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "gate", "SmolVLM", *FULL_SIZE]
+PARTS = ["compare", "check", "fixture", "gate", "SmolVLM", *oracle.PARTS, *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
@@ -29,6 +29,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from gates.rows(folder)
     elif part == "SmolVLM":
         yield from engine.beside_hugging_face(part, "HuggingFaceTB/SmolVLM-256M-Instruct", 32, folder)
+    elif part in oracle.PARTS:
+        yield from oracle.PARTS[part](folder)
     else:
         model = folder / "model"
         command(PARITY, "fixture", "--family", FULL_SIZE[part], "--geometry", part, "--out", model)

@@ -53,7 +53,8 @@ class Measured:
         return [json.loads(line) for line in self.stdout.splitlines()]
 
 
-def command(*words: object, code: int = 0, env: dict[str, str] | None = None) -> Measured:
+def command(*words: object, code: int = 0, env: dict[str, str] | None = None, cap: int | None = None) -> Measured:
+    """It is killed if its private memory passes `cap` bytes."""
     peak, ended, start = 0, threading.Event(), time.perf_counter()
     process = subprocess.Popen(
         list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
@@ -65,6 +66,8 @@ def command(*words: object, code: int = 0, env: dict[str, str] | None = None) ->
             with suppress(OSError, IndexError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = max(peak, int(status.split("RssAnon:")[1].split()[0]) << 10)
+            if cap and peak > cap:
+                process.kill()
 
     threading.Thread(target=watch, daemon=True).start()
     stdout, stderr = process.communicate()
@@ -75,10 +78,10 @@ def command(*words: object, code: int = 0, env: dict[str, str] | None = None) ->
     return Measured(seconds, peak, stdout)
 
 
-def judged(*words: object, code: int = 0, env: dict[str, str] | None = None) -> Measured:
+def judged(*words: object, code: int = 0, env: dict[str, str] | None = None, cap: int | None = None) -> Measured:
     """A parity command that writes a report."""
     with tempfile.TemporaryDirectory() as out:
-        measured = command(PARITY, *words, "--out", out, code=code, env=env)
+        measured = command(PARITY, *words, "--out", out, code=code, env=env, cap=cap)
         measured.report = json.loads(Path(out, "report.json").read_text())
         return measured
 

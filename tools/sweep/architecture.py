@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -29,6 +29,9 @@ class Architecture:
     draw_inputs: Callable[[], dict[str, Tensor]] = inputs.text
     # Set where transformers' fused attention is absent, or is another function than its eager one.
     eager_only: bool = False
+
+    def with_settings(self, **settings: Any) -> "Architecture":
+        return replace(self, settings=self.settings | settings)
 
     def inputs(self, seed: int) -> dict[str, Tensor]:
         torch.manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +63,16 @@ def _in_dtype(inputs: Inputs, model: Any) -> dict[str, Tensor]:
 def record(model: Any, inputs: Inputs, path: Path, steps: int = 2, modules: list[str] | None = None) -> None:
     """The prompt, and then cached steps on fixed tokens if the model can generate."""
     recorder = Recorder()
+    carried: dict[str, Any] = {}
+
+    def keep_encoded(encoder: nn.Module, args: Any, encoded: Any) -> None:
+        carried["encoder_outputs"] = encoded
+
     with recorder.attach(model, modules):
-        output = model(**_in_dtype(inputs, model), **({"use_cache": True} if model.can_generate() else {}))
-        carried: dict[str, Any] = {"use_cache": True}
-        if "decoder_input_ids" in inputs:
-            carried["encoder_outputs"] = (output.encoder_last_hidden_state,)
+        with ExitStack() as hooks:
+            if "decoder_input_ids" in inputs:
+                hooks.enter_context(model.get_encoder().register_forward_hook(keep_encoded))
+            output = model(**_in_dtype(inputs, model))
         token_argument = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
         arguments = inspect.signature(model.forward).parameters
         for step in range(steps if model.can_generate() else 0):

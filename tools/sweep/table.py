@@ -117,7 +117,9 @@ dense("qwen3", "Qwen3ForCausalLM", DECODER)
 dense("gemma", "GemmaForCausalLM", DECODER)
 dense("gemma2", "Gemma2ForCausalLM", WINDOWED, eager_only=True, query_pre_attn_scalar=16)
 dense("gemma3_text", "Gemma3ForCausalLM", WINDOWED, hidden_size=128, query_pre_attn_scalar=16)
-dense("gemma3n_text", "Gemma3nForCausalLM", SHARED_CACHE, laurel_rank=8, activation_sparsity_pattern=[0.9, 0, 0, 0])
+dense(
+    "gemma3n_text", "Gemma3nForCausalLM", SHARED_CACHE, laurel_rank=8, activation_sparsity_pattern=[0.9, 0.0, 0.0, 0.0]
+)
 dense("phi", "PhiForCausalLM", GROUPED, hidden_size=64)
 dense("phi3", "Phi3ForCausalLM", GROUPED)
 dense("granite", "GraniteForCausalLM", GROUPED, embedding_multiplier=6.0, residual_multiplier=0.3, logits_scaling=4.0)

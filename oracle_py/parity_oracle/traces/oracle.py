@@ -11,16 +11,19 @@ from ..families import FAMILIES
 from ..families.base import Options
 from ..instrument import Instrumented
 from ..lockstep import Arrival, Lockstep
-from ..passes import MixedPrecision
+from ..passes import MixedPrecision, Offer, Pass
+from ..precision import Hollow, Precision
 from ..processing import Request
 from ..session import Passes, Session
-from ..stages import Role, Stage
+from ..stages import PlannedStage, Role, Stage
+from ..totals import LockstepWithTotals
 from ..wire import Endpoint, Offered
 from . import suite
 from .capture import capture
 from .planning import Planner, Surveyed
 from .processors import Processors
 from .script import Dumped, TraceScript
+from .survey import HOLLOW_FILL, blocks_of
 
 NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -85,7 +88,7 @@ class ModelOracle(Endpoint):
 
 class Trace(Endpoint):
     def __init__(self, script: TraceScript, dtype: torch.dtype, is_dtype_stated: bool, mixed: MixedPrecision) -> None:
-        self._script, self._dtype, self._mixed = script, dtype, mixed
+        self.script, self._dtype, self._mixed = script, dtype, mixed
         # In a trace that is otherwise f32, a 16-bit tensor shows that the port rounds there.
         outputs = [name for names in script.names for name in names.values() if name.place.role != Role.STATE]
         stored = {name.text: NARROW.get(script.dumped.tensors[name.text].dtype) for name in outputs}
@@ -93,9 +96,17 @@ class Trace(Endpoint):
         self._narrow = {name: own for name, own in stored.items() if own and is_inferred}
         self._planner = Planner(script, is_narrow=dtype.itemsize == 2 or bool(mixed.modules))
         self._touched: set[Stage] = set()
+        self.stages: list[PlannedStage] = []
 
     def survey(self) -> Surveyed:
         found = self._planner.survey()
+        self.stages = found.plan.stages
+        if narrow := self._dtype_with_wide_residuals():
+            self._dtype, self._narrow = narrow, {}
+            found.notes.append(
+                f"the trace is judged as a port in {str(narrow).removeprefix('torch.')}: transformers in that dtype "
+                "keeps just these tensors in f32. If the port computes in f32, say so with --dtype"
+            )
         self._touched = self._planner.touched_by(set(self._narrow))
         if self._touched:
             found.notes.append(
@@ -104,12 +115,29 @@ class Trace(Endpoint):
             )
         return found
 
+    def _dtype_with_wide_residuals(self) -> torch.dtype | None:
+        """Some models, as Mamba, add up their blocks in f32, so that a 16-bit port's trace is mostly f32."""
+        if len(set(self._narrow.values())) != 1 or self.script.refusal:
+            return None
+        narrow, agree = next(iter(self._narrow.values())), []
+
+        def compare(offer: Offer) -> None:
+            if offer.tap.module and offer.whole.is_floating_point():
+                agree.append((offer.whole.dtype == narrow) == (offer.tap.stage.name in self._narrow))
+
+        hollow = Hollow(frozenset(blocks_of(self.script.oracle)), HOLLOW_FILL)
+        run = Pass(self.script, Precision(narrow, hollow=hollow), compare)
+        run.run_step(0, self.script.prepare(run))
+        return narrow if agree and all(agree) else None
+
     def session(self, passes: Passes) -> Endpoint:
-        own = Lockstep(Session(self._script, self._dtype, passes, self._mixed))
+        own = LockstepWithTotals(Session(self.script, self._dtype, passes, self._mixed))
         if not self._touched:
             return own
         coarsest = max(self._narrow.values(), key=lambda dtype: torch.finfo(dtype).eps)
-        return TwoPrecisions(own, Lockstep(Session(self._script, coarsest, passes, self._mixed)), self._touched)
+        return TwoPrecisions(
+            own, LockstepWithTotals(Session(self.script, coarsest, passes, self._mixed)), self._touched
+        )
 
 
 class TwoPrecisions(Endpoint):

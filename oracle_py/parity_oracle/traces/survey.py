@@ -1,6 +1,7 @@
 """One plain run before the judging: the order of a trace's tensors, and what each answers for."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ..instrument import Forward, Instrumented
 from ..passes import Offer, Pass
-from ..precision import Precision
+from ..precision import Hollow, Precision
 from ..stages import Role
 from ..states import all_states
 from ..taps import selected
@@ -21,6 +22,8 @@ from .script import Stream, TraceScript
 # The first bits of a mark's sources are the inputs; module calls follow.
 CACHED_TOKENS, ENCODER_TOKENS = 1, 2
 FIRST_MODULE_BIT = 2
+# Not zero, which a scale after the last module would leave as it is.
+HOLLOW_FILL = 0.01
 # Where a step's embeddings stand among its traced tensors.
 EMBEDDINGS = Place(Role.INPUT, "inputs_embeds")
 
@@ -67,6 +70,7 @@ class Survey(Pass):
     def __init__(self, script: TraceScript) -> None:
         super().__init__(script, Precision(torch.float32), self._note)
         self.trace = script
+        self._all_fit = True
         self.proposals = Proposals(script)
         self.blocks = set(blocks_of(script.oracle))
         # Containers only pass on what their members compute, so nobody need answer for them.
@@ -75,6 +79,21 @@ class Survey(Pass):
         }
 
     def steps(self) -> list[SurveyedStep]:
+        """Order and data flow need no values, so the blocks run hollow unless a map may have to be proposed."""
+        plain, script = self.precision, self.trace
+        places = [place for names in script.names for place in names]
+        if all(place.module in script.oracle.modules and place.select != "keys" for place in places):
+            self.precision = replace(plain, hollow=Hollow(frozenset(self.blocks), HOLLOW_FILL))
+            # Any error comes again below, from real values.
+            with suppress(Exception):
+                found = self._steps()
+                reached = [{stage.place for stage in step.reached} for step in found]
+                if self._all_fit and all(own >= names.keys() for own, names in zip(reached, script.names, strict=True)):
+                    return found
+            self.precision, self.proposals, self.span = plain, Proposals(script), []
+        return self._steps()
+
+    def _steps(self) -> list[SurveyedStep]:
         """Decode steps that repeat an earlier one's form are run only if a later step needs their cache."""
         forms = [self._form(step) for step in range(len(self.trace.calls))]
         first_of_form = {form: step for step, form in reversed(list(enumerate(forms)))}
@@ -123,6 +142,7 @@ class Survey(Pass):
         is_cached, is_encoded = mark.sources & CACHED_TOKENS, mark.sources & ENCODER_TOKENS
         self.trace.streams[place] = Stream.CACHED if is_cached else Stream.ENCODER if is_encoded else Stream.NEITHER
         if place != EMBEDDINGS:
+            self._all_fit &= torch.Size(self.trace.dumped.tensors[tap.stage.name].shape).numel() == offer.tensor.numel()
             self.proposals.try_layouts(self.trace.names[self.step_index][place], offer.tensor)
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -77,6 +77,15 @@ pub struct RunArgs {
     /// Do not test the stages that pass for faults smaller than rounding
     #[arg(long)]
     pub no_below_floor: bool,
+    /// Leave out total error, which decides nothing, except where a stage is near a limit
+    #[arg(long, conflicts_with_all = ["atol", "rtol", "golden"])]
+    pub fast: bool,
+    /// Where the oracle multiplies [default: cpu]
+    #[arg(long, value_parser = ["cpu", "cuda"], conflicts_with_all = ["golden", "ray"], value_name = "DEVICE")]
+    pub oracle_device: Option<String>,
+    /// Spread a trace's layers over Ray workers: on this machine, or on a running cluster
+    #[arg(long, value_name = "local|ADDRESS")]
+    pub ray: Option<String>,
 }
 
 impl RunArgs {

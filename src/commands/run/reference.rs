@@ -2,23 +2,33 @@
 
 use super::Run;
 use crate::commands::golden;
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::host::python::Versions;
 use crate::plan::provenance::Provenance;
 use crate::plan::{Event, Events, FamilyCases, Naming, Reference, TracedCases};
 use crate::ports::iree::families::Family;
 use crate::references::golden::{Golden, GoldenReference};
-use crate::references::oracle::{FamilyOracle, Interpreter, ModelOracle, Passes, TraceOracle};
+use crate::references::oracle::{Cluster, FamilyOracle, Interpreter, ModelOracle, Passes, TraceOracle};
 
 pub struct Opened<'a> {
     pub reference: Box<dyn Reference + 'a>,
     /// `native`, `assembled`, `remote code` or `golden`.
     pub origin: String,
+    /// Declared last, so that it outlives the reference.
+    _cluster: Option<Cluster>,
 }
 
 impl Run<'_> {
     pub(super) fn open_reference<'a>(&self, naming: &Naming<'a>) -> Result<Opened<'a>> {
+        if self.args.fast {
+            let note =
+                "--fast left out total error, cosine and quantisation loss, except at stages near a limit";
+            self.reporter.send(Event::Note(note.into()));
+        }
         match naming {
+            Naming::Family(_) if self.args.ray.is_some() => refuse!(
+                "--ray needs every stage's input at the start, as a trace has them, and this port runs in step with the oracle. Leave out --ray."
+            ),
             Naming::Family(asked) if self.args.golden => self.goldens(*asked),
             Naming::Family(asked) => self.family_oracle(*asked),
             Naming::Modules(traces) => self.trace_oracle(traces),
@@ -30,7 +40,11 @@ impl Run<'_> {
         golden.check_checkpoint(self.candidate.checkpoint(), asked.max_patches)?;
         self.describe_oracle(&golden.manifest.origin, &golden.manifest.oracle);
         self.reporter.send(Event::Provenance(Provenance::Golden(golden.manifest.digest())));
-        Ok(Opened { reference: Box::new(GoldenReference { golden, asked }), origin: "golden".into() })
+        Ok(Opened {
+            reference: Box::new(GoldenReference { golden, asked }),
+            origin: "golden".into(),
+            _cluster: None,
+        })
     }
 
     fn family_oracle<'a>(&self, asked: FamilyCases<'a>) -> Result<Opened<'a>> {
@@ -48,27 +62,44 @@ impl Run<'_> {
 
         let oracle = FamilyOracle::load(checkpoint, asked, self.passes(), trust)?;
         self.describe_oracle(oracle.origin(), versions);
-        Ok(Opened { origin: oracle.origin().to_owned(), reference: Box::new(oracle) })
+        Ok(Opened { origin: oracle.origin().to_owned(), reference: Box::new(oracle), _cluster: None })
     }
 
     fn trace_oracle<'a>(&self, traces: &TracedCases<'_>) -> Result<Opened<'a>> {
         let versions = self.start_python()?;
+        let cluster = self.args.ray.as_deref().map(Cluster::join).transpose()?;
+        if let Some(Cluster { workers }) = &cluster {
+            self.reporter.send(Event::Activity(format!("starting {workers} Ray workers")));
+        }
         let model = ModelOracle::load(self.candidate.checkpoint(), self.args.oracle.trust_remote_code)?;
         let origin = model.origin().to_owned();
         self.describe_oracle(&origin, versions);
         traces.weights.as_deref().map(|weights| model.lay_over(weights)).transpose()?;
         let passes = Passes { unquantised: traces.weights.is_some(), ..self.passes() };
         let oracle = TraceOracle::new(model, &traces.cases, passes, self.reporter)?;
-        Ok(Opened { reference: Box::new(oracle), origin })
+        Ok(Opened { reference: Box::new(oracle), origin, _cluster: cluster })
     }
 
     fn passes(&self) -> Passes {
-        Passes { chained: true, chained_truth: self.args.verdict.tolerance().is_some(), unquantised: false }
+        let is_gated = self.args.verdict.tolerance().is_some();
+        Passes {
+            chained: true,
+            chained_truth: is_gated,
+            unquantised: false,
+            on_demand: self.args.fast,
+            fused: !is_gated && !self.context.is_scored,
+        }
     }
 
     fn start_python(&self) -> Result<&'static Versions> {
         self.reporter.send(Event::Activity("importing torch and transformers".into()));
-        let versions = &Interpreter::get()?.versions;
+        let interpreter = Interpreter::get()?;
+        let device = self.args.oracle_device.as_deref().unwrap_or("cpu");
+        interpreter.use_device(device)?;
+        if device != "cpu" {
+            self.reporter.send(Event::Note(format!("the oracle's products ran on {device}, with TF32 off")));
+        }
+        let versions = &interpreter.versions;
         self.pin.map(|pin| pin.check_oracle(versions)).transpose()?;
         self.reporter.send(Event::Activity("loading the oracle".into()));
         Ok(versions)

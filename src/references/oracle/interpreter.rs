@@ -13,7 +13,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use super::endpoint::{Endpoint, explain};
-use super::messages::Start;
+use super::messages::{Start, UseDevice};
 use crate::error::{Error, Result};
 use crate::host::python::Versions;
 use crate::host::{self, python};
@@ -148,6 +148,11 @@ impl Interpreter {
         versions
             .insert("python".into(), Python::version_str().split(' ').next().unwrap_or_default().to_owned());
         Ok(Self { root, executable, versions })
+    }
+
+    /// Where the oracle multiplies: `cpu` or `cuda`.
+    pub fn use_device(&self, name: &str) -> Result<()> {
+        self.root.ask(&UseDevice { name: name.to_owned() })
     }
 
     /// The built-in families' oracles need transformers 5; a trace can do with an older one.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::endpoint::{Endpoint, Wire};
 use super::messages::{
-    Advance, AskOutline, AskShares, ChooseAs, Close, Conclude, Evaluate, InF32, Inquire, Materials, Parts,
-    Search, Supply, Token,
+    Advance, AskOutline, AskShares, AskTotals, ChooseAs, Close, Conclude, Evaluate, InF32, Inquire,
+    Materials, Parts, Search, Supply, Token,
 };
 use crate::error::Result;
 use crate::host::stopwatch::Work;
@@ -38,6 +38,14 @@ impl Expectations for Lockstep {
         let _timing = Work::Oracle.start();
         let chosen = self.0.ask(&ChooseAs { port: Wire(tensor.clone()), near_tie })?;
         Ok((chosen.choices, chosen.settled.map(Pair::from)))
+    }
+
+    fn add_totals(&self, expected: &mut Expected) -> Result<()> {
+        let _timing = Work::Oracle.start();
+        let totals = self.0.ask(&AskTotals {})?;
+        expected.chained = totals.chained.map(|wire| wire.0);
+        expected.unquantised = totals.unquantised.map(|wire| wire.0);
+        Ok(())
     }
 
     fn supply(&mut self, tensor: &Tensor) -> Result<Option<Tensor>> {

@@ -22,6 +22,9 @@ macro_rules! answered_by {
 
 answered_by! {
     Start: "start" => Versions;
+    UseDevice: "use_device" => ();
+    JoinCluster: "join_cluster" => usize;
+    LeaveCluster: "leave_cluster" => ();
     Origin: "origin" => String;
     Notes: "notes" => Vec<String>;
     PlanRequest: "plan" => RequestPlan;
@@ -32,6 +35,7 @@ answered_by! {
     Survey: "survey" => Surveyed;
     Advance: "advance" => Option<Arrival>;
     ChooseAs: "choose_as" => Chosen;
+    AskTotals: "totals" => Totals;
     Supply: "supply" => ();
     Token: "token" => ();
     InF32: "in_f32" => WirePair;
@@ -68,6 +72,20 @@ opens_endpoint! {
 pub struct Start {
     pub threads: usize,
 }
+
+#[derive(Serialize)]
+pub struct UseDevice {
+    pub name: String,
+}
+
+#[derive(Serialize)]
+pub struct JoinCluster {
+    pub address: String,
+    pub threads: usize,
+}
+
+#[derive(Serialize)]
+pub struct LeaveCluster {}
 
 #[derive(Serialize)]
 pub struct Source {
@@ -130,6 +148,10 @@ pub struct Passes {
     pub chained_truth: bool,
     /// The chained run on the checkpoint's own weights, where the port's lie over them.
     pub unquantised: bool,
+    /// Whether those three run only as far as a stage whose totals are asked for.
+    pub on_demand: bool,
+    /// Whether the chained runs may use fused attention, since they gate nothing.
+    pub fused: bool,
 }
 
 #[derive(Serialize)]
@@ -226,6 +248,15 @@ pub struct Arrival {
     pub dtype: DType,
     pub longest_sum: usize,
     pub has_choices: bool,
+}
+
+#[derive(Serialize)]
+pub struct AskTotals {}
+
+#[derive(Deserialize)]
+pub struct Totals {
+    pub chained: Option<Wire>,
+    pub unquantised: Option<Wire>,
 }
 
 #[derive(Serialize)]

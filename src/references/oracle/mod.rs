@@ -1,5 +1,6 @@
 //! Hugging Face eager, in this process through PyO3. The Python half is `oracle_py/`.
 
+mod cluster;
 mod endpoint;
 mod family;
 mod interpreter;
@@ -9,6 +10,7 @@ mod messages;
 mod model;
 mod traced;
 
+pub use cluster::Cluster;
 pub use family::FamilyOracle;
 pub use interpreter::Interpreter;
 pub use messages::Passes;
