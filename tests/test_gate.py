@@ -113,7 +113,7 @@ def test_junit_has_what_jenkins_schema_allows_and_time_throughout(gate):
     ("config", "words"),
     [
         (SOUND + 'dtpyes = ["f32"]', "line 5: unknown key `dtpyes`. Did you mean `dtypes`?"),
-        (SOUND.replace("qwen2", "qwen3"), "Did you mean `qwen2`?"),
+        (SOUND.replace("qwen2", "qwn2"), "Did you mean `qwen2`?"),
         (SOUND + 'dtypes = ["f8"]', "f32, bf16 and f16"),
         (SOUND + known("logits", "lama-golden"), "Did you mean `llama-golden`?"),
         (SOUND + SOUND, "both called"),
