@@ -101,4 +101,4 @@ def proposed_map(result):
 
 
 def prompt_and_steps(steps=1):
-    return [{"input_ids": IDS}, *({"input_ids": torch.tensor([[17 + step]])} for step in range(steps))]
+    return [{"input_ids": IDS}, *({"input_ids": torch.tensor([[17 + step % 200]])} for step in range(steps))]
