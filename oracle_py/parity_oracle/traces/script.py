@@ -1,6 +1,5 @@
 """The script of a trace: its forward calls, with a tap at each of its tensors."""
 
-import inspect
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..instrument import Instrumented
-from ..passes import Pass, cache_argument
+from ..passes import Pass
 from ..precision import is_rotary
 from ..processing import Request
 from ..stages import Role, Stage
@@ -20,6 +19,7 @@ from ..taps import Step, Tap, View
 from ..wire import Offered, read
 from . import inputs
 from .calls import ABOUT_THE_CACHE, Call, as_argument, follow_cache, token_prefix
+from .driver import Driver
 from .media import Media
 from .names import Name, Place, parse
 from .positions import Positions
@@ -54,7 +54,6 @@ class TraceScript:
     def __init__(self, oracle: Instrumented, dumped: Dumped, processors: Processors) -> None:
         self.oracle, self.dumped, self.processors = oracle, dumped, processors
         self._model, self._prefix = oracle.model, token_prefix(oracle.model)
-        self._arguments = inspect.signature(self._model.forward).parameters
         self._head = getattr(self._model, "get_output_embeddings", lambda: None)()
         names = parse(list(dumped.tensors))
         self.calls = [Call() for _ in range(max(name.step for name in names) + 1)]
@@ -106,8 +105,9 @@ class TraceScript:
         follow_cache(self._model, self.calls)
         self._keeps_history = self._has_states or any(call.dropped for call in self.calls)
         self.media = Media(self._model, self.calls)
-        self._positions = Positions(self._model, self.calls, self.media)
-        derived = inputs.derived(self._model, self.calls, self.media, self._positions, self.dumped.trusted)
+        positions = Positions(self._model, self.calls, self.media)
+        self._driver = Driver(self.oracle, self.calls, self.media, positions)
+        derived = inputs.derived(self._model, self.calls, self.media, positions, self.dumped.trusted)
         self.choices = self._choices() if self._token_names else None
         checks = dict(self.requested.checks) if self.requested else {}
         for step, (given, chosen) in self.choices.fed_back().items() if self.choices else ():
@@ -196,18 +196,25 @@ class TraceScript:
     def step(self, index: int, carried: dict[str, Any]) -> Step | None:
         if index >= len(self.calls):
             return None
-        step = Step(self._inputs(index), [], before=self.input_stages(index), keeps_history=self._keeps_history)
+        embeddings_tap = self.embeddings_tap(index)
+        arguments = self._driver.arguments(index, self.checks[index], from_ids=embeddings_tap is not None)
+        step = Step(arguments, [], before=self.input_stages(index), keeps_history=self._keeps_history)
         step.carried = {"features": dict(carried.get("features", {})), "encoded": carried.get("encoded")}
-        step.call = partial(self._call, index, carried.get("cache"), step.carried)
+        call = partial(self._driver.call, index, carried.get("cache"), step.carried)
+        step.call = self._refuse if self.refusal else call
         step.after = self.token_stages() if index + 1 == len(self.calls) else []
-        step.taps += filter(None, [self.embeddings_tap(index)])
-        tables = [name for name in self.names[index].values() if self._is_table(name.place)]
+        step.taps += filter(None, [embeddings_tap])
+        tables = self.tables(index)
         for name in sorted(
             self.names[index].values(), key=lambda name: (name.place.select != "output", name.place.select)
         ):
             place, tap = name.place, self._tap(name, tables)
             (step.cache_taps.setdefault(place.layer, []) if place.role == Role.STATE else step.taps).append(tap)
         return step
+
+    def _refuse(self, arguments: dict[str, Any]) -> None:
+        assert self.refusal
+        raise self.refusal
 
     def _is_table(self, place: Place) -> bool:
         return (
@@ -256,98 +263,12 @@ class TraceScript:
         call, place, shape = self.calls[name.step], name.place, tuple(self.dumped.tensors[name.text].shape)
         mask, length = (call.mask if self._stream(place) == Stream.CACHED else None), call.length
         if self._stream(place) == Stream.ENCODER:
-            mask = self._encoder_mask(name.step)
+            mask = self._driver.encoder_mask(name.step)
             length = 0 if mask is None else mask.shape[1]
         if place.role == Role.STATE:
             return CacheRows(shape, mask, length) if has_token_rows(place.select) else View()
         kind = Logits if self._is_logits(place) else LastRows if name.text in self.dumped.last_rows else Padded
         return kind(shape, mask, length)
-
-    def _encoder_mask(self, index: int) -> Tensor | None:
-        """Later steps may leave it out."""
-        for step in range(index, -1, -1):
-            given = self.calls[step].given
-            if "attention_mask" in given or given.keys() & {self._model.main_input_name, "inputs_embeds"}:
-                mask = given.get("attention_mask")
-                return mask if mask is not None and mask.ndim == 2 else None
-            if step and "attention_mask" not in self.calls[0].given:
-                break
-        return None
-
-    def _inputs(self, index: int) -> dict[str, Any]:
-        call, mask_name = self.calls[index], f"{self._prefix}attention_mask"
-        given: dict[str, Any] = {
-            name: tensor.item() if tensor.ndim == 0 else tensor
-            for name, tensor in call.given.items()
-            if name not in ABOUT_THE_CACHE
-        }
-        given |= {name: check.own for name, check in self.checks[index].items() if check.own is not None}
-        if "cache_position" not in self._arguments:
-            given.pop("cache_position", None)
-        if self.embeddings_tap(index):
-            del given["inputs_embeds"]
-        if call.length:
-            given.pop(mask_name, None)
-            mask = call.custom_mask if call.custom_mask is not None or call.mask is None else call.mask.long()
-            given |= {} if mask is None else {mask_name: mask}
-        types_name = inputs.token_types_name(self._model)
-        if types_name in self._arguments and call.ids is not None and (not call.past or self.media.types(index).any()):
-            given.setdefault(types_name, self.media.types(index))
-        if (spatial := self._positions.spatial(index)) is not None:
-            given.setdefault("position_ids", spatial)
-        return given
-
-    def _call(self, index: int, cache: Any, carried: dict[str, Any], given: dict[str, Any]) -> Any:
-        if self.refusal:
-            raise self.refusal
-        model, call = self._model, self.calls[index]
-        if not call.past:
-            cache = None
-            # An M-RoPE model remembers its delta from one call to the next.
-            for module in self.oracle.modules.values():
-                if "rope_deltas" in vars(module):
-                    module.rope_deltas = None
-        elif cache is None:
-            raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
-        else:
-            if "beam_idx" in call.given:
-                cache.reorder_cache(call.given["beam_idx"])
-            if call.dropped:
-                cache.crop(-call.dropped)
-            # With no attention, nothing looks back at earlier tokens, and a model may not expect their mask.
-            if call.mask is not None and all(getattr(cache, "is_linear", [False])):
-                given = given | {f"{self._prefix}attention_mask": call.real_tokens().long()}
-        if argument := cache_argument(model):
-            given = given | {"use_cache": bool(call.given.get("use_cache", True)), argument: cache}
-        if self.media.encodes_apart(index):
-            given = self.media.with_features(index, given, carried["features"])
-        if not self._prefix:
-            return model(**given)
-        output = model(**self._with_encoded(index, given, carried))
-        carried["encoded"] = output.get("encoder_last_hidden_state", carried["encoded"])
-        return output
-
-    def _with_encoded(self, index: int, given: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
-        """The encoder runs once, on one row for all of its beams."""
-        batch = self.calls[index].batch
-        sources = [name for name in (self._model.main_input_name, "inputs_embeds") if name in given]
-        if sources and len(given[sources[0]]) < batch:
-            own = {
-                name: value
-                for name, value in given.items()
-                if isinstance(value, Tensor) and not name.startswith(self._prefix)
-            }
-            carried["encoded"] = self._model.get_encoder()(**own)[0]
-            given = {name: value for name, value in given.items() if name not in own}
-        elif sources or carried["encoded"] is None:
-            return given
-
-        def for_each_beam(tensor: Tensor) -> Tensor:
-            return tensor.repeat_interleave(max(1, batch // len(tensor)), dim=0)
-
-        mask = self._encoder_mask(index)
-        masks = {} if mask is None else {"attention_mask": for_each_beam(mask)}
-        return given | masks | {"encoder_outputs": (for_each_beam(carried["encoded"]),)}
 
 
 def _stored_narrow(tensor: Tensor) -> torch.dtype | None:

@@ -1,0 +1,108 @@
+"""Makes a trace's forward calls as `generate` would: with its cache, its encoder's output and its pictures."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..instrument import Instrumented
+from ..passes import cache_argument
+from . import inputs
+from .calls import ABOUT_THE_CACHE, Call, token_prefix
+from .media import Media
+from .positions import Positions
+
+
+class Driver:
+    def __init__(self, oracle: Instrumented, calls: list[Call], media: Media, positions: Positions) -> None:
+        self._model, self._modules = oracle.model, oracle.modules.values()
+        self._calls, self._media, self._positions = calls, media, positions
+        self._prefix = token_prefix(self._model)
+        self._arguments = inspect.signature(self._model.forward).parameters
+
+    def encoder_mask(self, index: int) -> Tensor | None:
+        """Later steps may leave it out."""
+        for step in range(index, -1, -1):
+            given = self._calls[step].given
+            if "attention_mask" in given or given.keys() & {self._model.main_input_name, "inputs_embeds"}:
+                mask = given.get("attention_mask")
+                return mask if mask is not None and mask.ndim == 2 else None
+            if step and "attention_mask" not in self._calls[0].given:
+                break
+        return None
+
+    def arguments(self, index: int, checks: dict[str, inputs.Check], from_ids: bool) -> dict[str, Any]:
+        """The trace's own, but for those that the oracle derives. With `from_ids` it also makes the embeddings."""
+        call, mask_name = self._calls[index], f"{self._prefix}attention_mask"
+        given: dict[str, Any] = {
+            name: tensor.item() if tensor.ndim == 0 else tensor
+            for name, tensor in call.given.items()
+            if name not in ABOUT_THE_CACHE
+        }
+        given |= {name: check.own for name, check in checks.items() if check.own is not None}
+        if "cache_position" not in self._arguments:
+            given.pop("cache_position", None)
+        if from_ids:
+            del given["inputs_embeds"]
+        if call.length:
+            given.pop(mask_name, None)
+            mask = call.custom_mask if call.custom_mask is not None or call.mask is None else call.mask.long()
+            given |= {} if mask is None else {mask_name: mask}
+        types_name = inputs.token_types_name(self._model)
+        if types_name in self._arguments and call.ids is not None and (not call.past or self._media.types(index).any()):
+            given.setdefault(types_name, self._media.types(index))
+        if (spatial := self._positions.spatial(index)) is not None:
+            given.setdefault("position_ids", spatial)
+        return given
+
+    def call(self, index: int, cache: Any, carried: dict[str, Any], given: dict[str, Any]) -> Any:
+        """Calls the model on `given`. `carried` holds what earlier steps encoded, and takes what this one does."""
+        model, call = self._model, self._calls[index]
+        if not call.past:
+            cache = None
+            # An M-RoPE model remembers its delta from one call to the next.
+            for module in self._modules:
+                if "rope_deltas" in vars(module):
+                    module.rope_deltas = None
+        elif cache is None:
+            raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
+        else:
+            if "beam_idx" in call.given:
+                cache.reorder_cache(call.given["beam_idx"])
+            if call.dropped:
+                cache.crop(-call.dropped)
+            # With no attention, nothing looks back at earlier tokens, and a model may not expect their mask.
+            if call.mask is not None and all(getattr(cache, "is_linear", [False])):
+                given = given | {f"{self._prefix}attention_mask": call.real_tokens().long()}
+        if argument := cache_argument(model):
+            given = given | {"use_cache": bool(call.given.get("use_cache", True)), argument: cache}
+        if self._media.encodes_apart(index):
+            given = self._media.with_features(index, given, carried["features"])
+        if not self._prefix:
+            return model(**given)
+        output = model(**self._with_encoded(index, given, carried))
+        carried["encoded"] = output.get("encoder_last_hidden_state", carried["encoded"])
+        return output
+
+    def _with_encoded(self, index: int, given: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
+        """The encoder runs once, on one row for all of its beams."""
+        batch = self._calls[index].batch
+        sources = [name for name in (self._model.main_input_name, "inputs_embeds") if name in given]
+        if sources and len(given[sources[0]]) < batch:
+            own = {
+                name: value
+                for name, value in given.items()
+                if isinstance(value, Tensor) and not name.startswith(self._prefix)
+            }
+            carried["encoded"] = self._model.get_encoder()(**own)[0]
+            given = {name: value for name, value in given.items() if name not in own}
+        elif sources or carried["encoded"] is None:
+            return given
+
+        def for_each_beam(tensor: Tensor) -> Tensor:
+            return tensor.repeat_interleave(max(1, batch // len(tensor)), dim=0)
+
+        mask = self.encoder_mask(index)
+        masks = {} if mask is None else {"attention_mask": for_each_beam(mask)}
+        return given | masks | {"encoder_outputs": (for_each_beam(carried["encoded"]),)}
