@@ -67,6 +67,7 @@ GEOMETRIES = {
         {"do_image_splitting": False},
     ),
     "qwen2": (TEXT | {"rope_scaling": {"type": "linear", "factor": 2.0}}, None, None),
+    "qwen3": (TEXT | {"head_dim": 10, "attention_bias": True, "tie_word_embeddings": False}, None, None),
     "llama": (TEXT | {"head_dim": 10, "attention_bias": True, "mlp_bias": True, "rope_scaling": LLAMA3}, None, None),
     "youtu": (TEXT | MLA | {"attention_bias": True}, None, None),
 }

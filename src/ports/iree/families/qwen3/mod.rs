@@ -66,14 +66,10 @@ fn forward(checkpoint: &Checkpoint, spec: &Spec) -> Result<Forward> {
 }
 
 fn decoder(config: &Section, default_theta: f64) -> Result<Decoder> {
-    let mut config = config.clone().with_class_defaults(json!({
+    let config = config.clone().with_class_defaults(json!({
         "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
-        "num_attention_heads": 32, "head_dim": 128, "rms_norm_eps": 1e-6,
+        "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128, "rms_norm_eps": 1e-6,
     }));
-    // A null count means one for each attention head; an absent one means the class's default.
-    if !config.values().contains_key("num_key_value_heads") {
-        config = config.with_defaults(json!({"num_key_value_heads": 32}));
-    }
     let bias = config.or("attention_bias", false)?;
     let mut decoder = Decoder::grouped(&config, default_theta, [bias, bias, false])?;
     if let Mixer::Grouped(grouped) = &mut decoder.mixer {
