@@ -6,16 +6,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, gates, oracle, runs
+from . import checks, comparers, engine, gates, narrow_cpu, oracle, runs
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
     "llava-interleave-0.5b": "llava",
     "Qwen2-VL-2B": "qwen2_vl",
+    "Qwen3-VL-2B": "qwen3_vl",
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "gate", "SmolVLM", *oracle.PARTS, *FULL_SIZE]
+PARTS = ["compare", "check", "fixture", "gate", "port-on-avx2", "SmolVLM", *oracle.PARTS, *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
@@ -27,6 +28,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from runs.on_a_fixture(folder)
     elif part == "gate":
         yield from gates.rows(folder)
+    elif part == "port-on-avx2":
+        yield from narrow_cpu.rows(folder)
     elif part == "SmolVLM":
         yield from engine.beside_hugging_face(part, "HuggingFaceTB/SmolVLM-256M-Instruct", 32, folder)
     elif part in oracle.PARTS:
