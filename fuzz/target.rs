@@ -11,6 +11,8 @@ mod files;
 mod formats;
 #[path = "../src/limits.rs"]
 mod limits;
+#[path = "../src/plan/mod.rs"]
+mod plan;
 #[path = "../src/tensor/mod.rs"]
 mod tensor;
 
@@ -18,6 +20,16 @@ mod tensor;
 mod commands {
     pub mod gate {
         pub mod config;
+    }
+}
+
+#[path = "../src/host"]
+mod host {
+    pub mod stopwatch;
+
+    /// The real module needs the build script. A plan only names this type of it.
+    pub mod python {
+        pub type Versions = std::collections::BTreeMap<String, String>;
     }
 }
 

@@ -100,13 +100,15 @@ fn data(report: &Report) -> Value {
     let leading =
         breached.first().map(|first| json!({"case": first.breach.case, "stage": first.breach.stage}));
     let mut data = json!({
-        "report": shown,
+        "report": null,
         "state": report.state(),
         "finding": report.finding(),
         "reach": report.reach(),
         "leading": leading,
         "remarks": facts::remarks(report),
     });
+    // The macro would copy it, and it is by far the largest thing that a run of many stages holds.
+    data["report"] = shown;
     shorten_numbers(&mut data);
     data
 }
