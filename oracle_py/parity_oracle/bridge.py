@@ -15,6 +15,7 @@ from .case import CaseScript
 from .cluster.crew import Crew
 from .cluster.parcels import Message
 from .cluster.spread import Recorded
+from .either_tokenisation import EitherTokenisation
 from .families import FAMILIES
 from .families.base import Family, Options
 from .loading import Source
@@ -22,7 +23,6 @@ from .lockstep import Lockstep
 from .processing import Request
 from .session import Passes, Session
 from .stages import RequestPlan
-from .totals import LockstepWithTotals
 from .traces.oracle import ModelOracle
 from .wire import Endpoint, Offered
 
@@ -75,6 +75,7 @@ class Root(Endpoint):
 class FamilyOracle(Endpoint):
     def __init__(self, family: Family) -> None:
         self._family = family
+        self._notes: set[str] = set()
 
     def origin(self) -> str:
         return self._family.origin
@@ -83,4 +84,8 @@ class FamilyOracle(Endpoint):
         return CaseScript(self._family, request).plan()
 
     def session(self, request: Request, dtype: torch.dtype, passes: Passes) -> Lockstep:
-        return LockstepWithTotals(Session(CaseScript(self._family, request), dtype, passes))
+        script = CaseScript(self._family, request)
+        return EitherTokenisation(Session(script, dtype, passes), script, self._notes)
+
+    def notes(self) -> list[str]:
+        return sorted(self._notes)

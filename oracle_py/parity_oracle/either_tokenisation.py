@@ -5,14 +5,15 @@ from dataclasses import replace
 from torch import Tensor
 
 from .case import CaseScript
-from .lockstep import Arrival, Chosen, Lockstep
+from .lockstep import Arrival, Chosen
 from .routing.ledger import Counts, Settled
 from .session import Session
 from .stages import INPUT_IDS
 from .tokenising import Tokenisation, note
+from .totals import LockstepWithTotals
 
 
-class EitherTokenisation(Lockstep):
+class EitherTokenisation(LockstepWithTotals):
     def __init__(self, session: Session, script: CaseScript, notes: set[str]) -> None:
         super().__init__(session)
         self._script = script

@@ -45,7 +45,7 @@ impl Reference for FamilyOracle<'_> {
     }
 
     fn notes(&self) -> Result<Vec<String>> {
-        Ok(self.loaded.endpoint.ask(&Notes {}).unwrap_or_default())
+        self.loaded.endpoint.ask(&Notes {})
     }
 
     fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>> {
