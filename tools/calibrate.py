@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,16 @@ def lone_norm(seed: int, dtype: str, folder: Path) -> list[object]:
     return ["--model", folder / "model", "--trace", folder / "trace"]
 
 
+def in_jax(kind: str, seed: int, dtype: str, folder: Path) -> list[object]:
+    forked.call(honest_ports.record_in_jax, folder, kind, dtype, range(seed, seed + 1))
+    return ["--model", folder / str(seed) / "model", "--trace", folder / str(seed) / "trace.safetensors"]
+
+
+def on_mlx(family: str, seed: int, folder: Path) -> list[object]:
+    """Text alone, since mlx-vlm resizes pictures otherwise than the reference."""
+    return [*fixture(family, seed), "--port", "mlx", "--prompt", draw(seed, folder, "llama")[0]]
+
+
 def fixture(family: str, seed: int) -> list[object]:
     return ["--family", family, "--geometry", "shallow", "--seed", seed]
 
@@ -97,6 +108,10 @@ def trials(seeds: range, real: bool) -> Iterator[Trial]:
                 )
             yield Trial("plain-loop norm, width 4096", dtype, partial(lone_norm, seed, dtype))
         for dtype in DTYPES[:2]:
+            for kind in ("llama", "siglip"):
+                yield Trial("JAX", dtype, partial(in_jax, kind, seed, dtype))
+            if find_spec("mlx_vlm"):
+                yield Trial("MLX", dtype, partial(on_mlx, ("qwen2_5_vl", "llava")[seed % 2], seed))
             for variant, flag in OTHER_FLAGS.items():
                 yield Trial(
                     variant, dtype, partial(on_iree, fixture("youtu", seed), "youtu", seed, [f"--iree-flag={flag}"])

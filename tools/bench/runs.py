@@ -13,8 +13,9 @@ NEW_TOKENS = 6
 def on_a_fixture(folder: Path) -> Iterator[Row]:
     env = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache")}
     main = ["run", "--family", "qwen2_5_vl"]
-    cold, warm = (judged(*main, env=env).seconds for _ in range(2))
-    yield Row("`run --family qwen2_5_vl`", f"{warm:.1f} s", f"with an empty cache {cold:.1f} s")
+    cold, warm = (judged(*main, env=env) for _ in range(2))
+    yield Row("`run --family qwen2_5_vl`", f"{warm.seconds:.1f} s", f"with an empty cache {cold.seconds:.1f} s")
+    yield below_floor_row("`run --family qwen2_5_vl`", warm)
     golden, live = (
         min(judged(*main, *flags, env=env).seconds for _ in range(3))
         for flags in (["--golden"], ["--geometry", "shallow"])
@@ -46,9 +47,15 @@ def whole_run(model: Path, dtype: str, photo: Path) -> list[object]:
 
 def overhead_row(what: str, run: Measured) -> Row:
     spent = run.report["provenance"]["seconds"]
-    rest = run.seconds - spent["port"] - spent["oracle"] - spent["python_start"]
+    rest = run.seconds - spent["port"] - spent["oracle"] - spent["below_floor"] - spent["python_start"]
     against = f"port {spent['port']:.0f} s, oracle {spent['oracle']:.0f} s"
     return at_most(f"{what}, time in neither", f"{rest:.1f} s", against, rest / run.seconds, 0.1)
+
+
+def below_floor_row(what: str, run: Measured) -> Row:
+    spent = run.report["provenance"]["seconds"]["below_floor"]
+    rest = run.seconds - spent
+    return at_most(f"{what}, tests below the floor", f"{spent:.1f} s", f"the rest {rest:.0f} s", spent / rest, 0.25)
 
 
 def at_full_size(title: str, model: Path, folder: Path, has_large_picture: bool) -> Iterator[Row]:
@@ -60,6 +67,7 @@ def at_full_size(title: str, model: Path, folder: Path, has_large_picture: bool)
         run, what = judged(*words), f"{title} {dtype}, {photo.stem}"
         yield memory_row(what, run, model)
         yield overhead_row(what, run)
+        yield below_floor_row(what, run)
 
     if run.report["family"] == "youtu_vl":
         # The fault changes no graph, so its programs are compiled already.
