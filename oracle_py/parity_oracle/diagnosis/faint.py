@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from ..session import Session
+from ..stages import Holds
 from ..states import is_cache
 from . import edits
 from .conclusion import Cause, in_common
+from .findings import SUSPICION, FaintFault, Limits, Shares, Tested
 from .hypothesis import Change, Fit, Hypothesis
 from .modules import gain_fit
 from .probes import NUDGE, Probe, probes_for
@@ -27,64 +29,14 @@ from .watcher import Entry, Watcher
 
 # After the first layer of its kind, one stage in this many runs again under a probe.
 STAGES_PER_RUN = 4
-# Stages with fewer elements than this cost next to nothing, and get this many more runs in a session.
+# A trace's stages with fewer elements than this cost next to nothing, and get this many more runs.
 SMALL_STAGE, SPARE_RUNS = 1 << 13, 8
-# A first look is suspicious at this part of the exact test's limits.
-SUSPICION = 0.6
 # The wrong gain that a passing report speaks of.
 STATED_GAIN = 0.01
 # A wrong gain must move the stage by this many floors, and in one row it may stray by this part of the least gain.
 LEAST_FLOORS, ROW_SCATTER = 0.25, 0.5
 # Many faults have some of their error along a module's output, so a better cause is looked for, for so long.
 SECONDS_TO_NAME = 20
-
-
-@dataclass
-class Limits:
-    """The contract's. `src/plan/inquiry.rs` explains them."""
-
-    standard_errors: float
-    misfit: float
-    least_gain_half: float
-    least_gain_f32: float
-
-    def shows(self, share: Share) -> bool:
-        """The baseline is honest, so what it shares with the port is no fault."""
-        excess = min(share.value, share.value - share.baseline_value)
-        return abs(share.value - 1) <= self.misfit and excess >= max(0.5, self.standard_errors * share.standard_error)
-
-    def suspects(self, share: Share) -> bool:
-        return abs(share.value) >= SUSPICION * self.standard_errors * share.standard_error
-
-    def rules_out(self, share: Share) -> bool:
-        return share.value <= self.misfit and 1 - share.value >= self.standard_errors * share.standard_error
-
-
-@dataclass
-class Tested:
-    name: str
-    detail: str
-    stages: int = 1
-
-
-@dataclass
-class BelowFloor:
-    ruled_out: list[Tested] = field(default_factory=list)
-    too_small: list[Tested] = field(default_factory=list)
-
-
-@dataclass
-class FaintFault:
-    cause: Cause
-    share: float
-    standard_error: float
-
-
-@dataclass
-class Shares:
-    found: FaintFault | None = None
-    tested: BelowFloor = field(default_factory=BelowFloor)
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -172,7 +124,8 @@ class StageTests:
 
     def _due_probes(self) -> Iterator[Probe]:
         """Early layers come first, since small activations make most of these faults largest there."""
-        probes, memory = self._probes(), self._memory
+        probes, memory, stage = self._probes(), self._memory, self._scene.stage
+        has_spare_runs = stage.holds == Holds.NAMED and self._truth.numel() < SMALL_STAGE
         for at, probe in enumerate(probes):
             seen = memory.seen[self._key(probe.label)]
             memory.seen[self._key(probe.label)] += 1
@@ -180,7 +133,7 @@ class StageTests:
                 self._note(probe.variants[0].name, probe.label, is_ruled_out=False)
             elif seen == 0 or seen % (STAGES_PER_RUN * len(probes)) == STAGES_PER_RUN * (at + 1) - 1:
                 yield probe
-            elif self._truth.numel() < SMALL_STAGE and memory.spare_runs > 0:
+            elif has_spare_runs and memory.spare_runs > 0:
                 memory.spare_runs -= 1
                 yield probe
 

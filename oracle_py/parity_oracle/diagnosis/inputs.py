@@ -89,16 +89,16 @@ def describe_ids(port: Tensor, expected: Tensor, tokenizer: Any = None) -> Diffe
 def _position_differences(port: Tensor, expected: Tensor) -> Iterator[Difference]:
     """Both are `[axes and rows, tokens]`."""
     gap, counting = port - expected, torch.arange(port.shape[-1])
-    if (gap == gap[0, 0]).all():
-        shift, start = int(gap[0, 0]), int(expected[0, 0])
-        if start > 0 and shift == -start:
-            yield Difference("position-restarted", f"positions start again at 0; the reference goes on from {start}")
+    shift, start = int(gap[0, 0]), int(expected[0, 0])
+    if start > 0 and shift == -start:
+        yield Difference("position-restarted", f"positions start again at 0; the reference goes on from {start}")
+    if (gap == shift).all():
         yield Difference("position-shifted", f"every position is {abs(shift)} too {'high' if shift > 0 else 'low'}")
     is_plain, should_be_plain = ((side - side[0, 0] == counting).all() for side in (port, expected))
     if is_plain and not (expected == expected[0]).all():
-        yield Difference("position-routing", "positions count 0, 1, 2; the reference's differ by axis or by row")
+        yield Difference("position-routing", "positions count one by one; the reference's differ by axis or by row")
     if should_be_plain and not (port == port[0]).all():
-        yield Difference("position-routing", "positions are M-RoPE's; the reference counts 0, 1, 2")
+        yield Difference("position-routing", "positions are M-RoPE's; the reference counts one by one")
     if len(port) >= 3 and torch.equal(port, torch.cat([expected[:-2], expected[-2:].flip(0)])):
         yield Difference("position-axes", "the positions' height and width are swapped")
     first = int(gap.any(0).int().argmax())
