@@ -15,6 +15,9 @@ from .sources import KNOWN, is_in_the_model, sources_for
 
 # The search answers this often, so that progress shows and an interrupt is felt.
 SECONDS_PER_ANSWER = 0.25
+# Late hypotheses seldom hold, so after this many the search has only this part of its time.
+MANY_TRIES, PATIENCE = 600, 0.05
+LONGER = "--diagnosis-seconds gives it longer."
 # Finalists are all within this factor of the nearest, and a few more to show as evidence.
 NEAR = 1.5
 MOST_FINALISTS = 16
@@ -69,9 +72,10 @@ class Inquiry:
         until = time.monotonic() + SECONDS_PER_ANSWER
         for name in self._steps:
             if self._clock.seconds() >= seconds:
-                self._notes.append(
-                    f"The search for a cause stopped after {seconds:g} s. --diagnosis-seconds gives it longer."
-                )
+                self._notes.append(f"The search for a cause stopped after {seconds:g} s. {LONGER}")
+                break
+            if self._search.tried >= MANY_TRIES and self._clock.seconds() >= seconds * PATIENCE:
+                self._notes.append(f"The search for a cause gave up after {self._search.tried} hypotheses. {LONGER}")
                 break
             if time.monotonic() > until:
                 return Searched(self._search.tried, name)

@@ -13,8 +13,8 @@ from .watcher import Call, Watcher, is_within
 
 __all__ = ["Call", "Hypothesis", "Scene", "has_weight"]
 
-# With more targets than this, they are tried in groups first, and one by one only afterwards.
-SINGLE_TARGETS = 10
+# With more targets than this, they are tried in groups first. With more than the second, only in groups.
+SINGLE_TARGETS, MOST_TARGETS = 10, 40
 SPELT_TARGETS = 4
 
 
@@ -62,6 +62,11 @@ class Scene:
         around = [path for path in self.calls if any(is_within(inner, path) for inner in ends)]
         return list(dict.fromkeys([*self.span, *around]))
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether the stage spans so many modules that small edits of each would be too many to try."""
+        return len(self.span) > MOST_TARGETS
+
     def short(self, path: str) -> str:
         """A path from the failing block on."""
         return path.removeprefix(f"{self.tap.module}.") if self.tap.module else path
@@ -98,7 +103,8 @@ def alone_and_in_groups(paths: list[str], keys: list[Callable[[str], Hashable]])
     for at, key in enumerate(keys):
         for path in paths:
             groups.setdefault((at, key(path)), []).append(path)
-    singles, grouped = [[path] for path in paths], sorted(groups.values(), key=len)
+    singles = [[path] for path in paths] if len(paths) <= MOST_TARGETS else []
+    grouped = sorted(groups.values(), key=len)
     sets = [*singles, *grouped] if len(paths) <= SINGLE_TARGETS else [*grouped, *singles]
     return [list(chosen) for chosen in dict.fromkeys(map(tuple, sets))]
 

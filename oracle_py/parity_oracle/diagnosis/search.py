@@ -22,7 +22,7 @@ HONEST_FLOORS = {True: 4.0, False: 1.25}
 DECISIVE = 0.2
 # A second fault is looked for on top of this many first ones, if each leaves less than this part of the error.
 FIRST_FAULTS = 3
-PROMISING = 0.95
+PROMISING = 0.9
 
 
 @dataclass
@@ -149,9 +149,11 @@ class Search:
         # A loose fit can mimic part of another fault, so an edit with no number gets the benefit of the doubt.
         promising.sort(key=lambda trial: (trial.distance * (1.1 if trial.hypothesis.fit else 1), trial.hypothesis.rank))
         firsts = [trial for at, trial in enumerate(promising) if not _repeats(trial, promising[:at])]
-        for at, first in enumerate(firsts[:FIRST_FAULTS]):
+        for at, first in enumerate(firsts[: 1 if self.scene.is_wide else FIRST_FAULTS]):
             seconds: list[Trial] = []
-            yield from self._sweep(sources if at == 0 else likeliest, first.hypothesis.change, seconds)
+            yield from self._sweep(
+                sources if at == 0 and not self.scene.is_wide else likeliest, first.hypothesis.change, seconds
+            )
             seconds.sort(key=lambda trial: (float(f"{trial.distance:.2g}"), trial.hypothesis.rank))
             for second in seconds[:FIRST_FAULTS]:
                 self._guarded("a pair of faults", partial(self._pair_up, first.hypothesis, second.hypothesis))
