@@ -23,7 +23,7 @@ parity *arguments: build
     @exec "{{ justfile_directory() }}/target/release/parity" "$@"
 
 # Lints, types and all tests
-test: lint build _browser unit-tests recorder-only
+test: lint build _browser _llama-cpp-if-possible unit-tests recorder-only
     pytest -n 2 --dist worksteal
     target/release/parity gate
 
@@ -48,6 +48,21 @@ _browser:
     @[ -n "${CHROMIUM:-}" ] || command -v chromium >/dev/null || \
         { [ "$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } || \
         { echo "The tests need Chromium. Install it, or set CHROMIUM to its path." >&2; exit 3; }
+
+# Install conda-forge's CPU build of llama.cpp in target/llama.cpp; needs micromamba
+llama-cpp:
+    @command -v micromamba >/dev/null || \
+        { echo "This needs micromamba. Install it, or set LLAMA_CPP to a build of your own." >&2; exit 3; }
+    [ -f target/llama.cpp/include/llama.h ] || \
+        micromamba create --yes --quiet --prefix "$PWD/target/llama.cpp" --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# Without it, the tests that run llama.cpp are skipped and say why.
+_llama-cpp-if-possible:
+    @[ -n "${LLAMA_CPP:-}" ] || just --justfile "{{ justfile() }}" llama-cpp || echo "llama.cpp's tests will be skipped." >&2
+
+# Judge published SmolLM2 and MiniLM on llama.cpp and ONNX Runtime, honest and faulty
+qualify-runtimes *arguments: build _llama-cpp-if-possible
+    PYTHONPATH=python:python/recorder:tools python -m runtimes "$@"
 
 # How near honest runs come to the contract's limits; --seeds FIRST COUNT picks the seeds
 calibrate *arguments: build

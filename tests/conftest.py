@@ -98,3 +98,12 @@ def judge_trace(parity, tmp_path):
         return parity("run", "--model", folder, "--trace", path, *words)
 
     return call
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The build in LLAMA_CPP, or else the one that `./dev llama-cpp` installs."""
+    folder = Path(os.environ.get("LLAMA_CPP") or ROOT / "target/llama.cpp")
+    if not (folder / "include/llama.h").exists():
+        pytest.skip("llama.cpp is not installed: `./dev llama-cpp` does that, and needs micromamba")
+    return folder

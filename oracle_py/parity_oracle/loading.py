@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from . import streaming
 from .errors import InputError, MissingError
-from .instrument import Instrumented
 
 
 @dataclass
@@ -93,23 +91,3 @@ def load(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> A
     mismatched = [f"{entry[0]} in the shape that its config gives" for entry in info["mismatched_keys"]]
     refuse_missing([*info["missing_keys"], *mismatched])
     return model.eval()
-
-
-def lay_over(oracle: Instrumented, tensors: dict[str, Tensor]) -> None:
-    """Names are the model's own or the checkpoint's, which differ only in what they start with."""
-    parameters = dict(oracle.model.named_parameters(remove_duplicate=False))
-    for name, tensor in tensors.items():
-        parts = name.split(".")
-        for start in range(min(3, max(1, len(parts) - 1))):
-            ending = "." + ".".join(parts[start:])
-            found = [name] if name in parameters else [own for own in parameters if f".{own}".endswith(ending)]
-            fitting = [own for own in found if parameters[own].shape == tensor.shape]
-            if found:
-                break
-        if len(fitting) != 1 or not tensor.is_floating_point():
-            shapes = ", ".join(f"{own} {list(parameters[own].shape)}" for own in found) or "no parameter"
-            raise InputError(
-                f"--weights: `{name}` {list(tensor.shape)} matches {shapes}. Give dequantised float weights, "
-                "each with the name and shape of one parameter."
-            )
-        oracle.weights.overlay[id(parameters[fitting[0]])] = tensor

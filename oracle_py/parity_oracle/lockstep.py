@@ -29,6 +29,7 @@ class Arrival:
     chained_truth: Tensor | None = None
     unquantised: Tensor | None = None
     has_choices: bool = False
+    is_quantised: bool = False
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Lockstep(Endpoint):
             tensors = {name: tensor.masked_fill(truth.masked_rows[..., None], 0) for name, tensor in tensors.items()}
         span = self._session.span
         arrival = Arrival(truth.tap.stage, span, baseline.dtype, baseline.longest_sum, truth.masked_rows, **tensors)  # type: ignore[arg-type]
+        arrival.is_quantised = baseline.is_quantised
         arrival.has_choices = bool(self._session.routing.open)
         return arrival
 

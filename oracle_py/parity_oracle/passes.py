@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .instrument import Forward, Instrumented, listening
 from .precision import Precision, cast_floats, computing_in, current, is_rotary, keeping_f32_casts
+from .rounding import HALVES, Roundings, rounded
 from .stages import Role
 from .states import KEYS_AND_VALUES, cast_cache, is_cache, keep_history, snapshot, states_of
 from .taps import Step, Tap, selected, with_selected
@@ -34,6 +36,7 @@ class Offer:
     longest_sum: int
     # The tensor as the model holds it.
     whole: Tensor
+    is_quantised: bool = False
 
 
 @dataclass
@@ -42,6 +45,7 @@ class MixedPrecision:
 
     modules: dict[str, torch.dtype] = field(default_factory=dict)
     cache: torch.dtype | None = None
+    roundings: Roundings = field(default_factory=Roundings)
 
 
 class Script(Protocol):
@@ -112,6 +116,7 @@ class Pass:
         self.span: list[str] = []
         self._narrowest = self._last_dtype = precision.dtype
         self._longest_sum = 0
+        self._is_quantised = False
 
     def run(self) -> None:
         carried: dict[str, Any] | None = self.script.prepare(self)
@@ -151,6 +156,7 @@ class Pass:
         # A layer's cache is offered after its output, and was computed within it.
         self._longest_sum = max([self._longest_sum if self._is_state(tap) else 0, *sums])
         offer = Offer(tap, tap.view.show(own), masked, self.span, tap.dtype or self._narrowest, self._longest_sum, own)
+        offer.is_quantised, self._is_quantised = self._is_quantised, False
         self.span, self._narrowest = [], self.precision.dtype
         self._last_dtype = offer.dtype
         port = self.answer(offer)
@@ -219,6 +225,8 @@ class Pass:
         if current().throughout and type(module).__name__.endswith("VisionEmbeddings"):
             with keeping_f32_casts():
                 return forward(*args, **kwargs)
+        if self.mixed.roundings.inputs or self.mixed.roundings.weights:
+            forward = partial(self._rounding, call[0], forward)
         outer = current().dtype
         dtype = next((dtype for pattern, dtype in self.mixed.modules.items() if fnmatchcase(call[0], pattern)), outer)
         if dtype == outer:
@@ -229,14 +237,33 @@ class Pass:
         self._note_dtype(dtype)
         return cast_floats(output, outer)
 
+    def _rounding(self, path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        roundings = self.mixed.roundings
+        with computing_in(replace(current(), inputs=roundings.inputs_of(path), weights=roundings.weights)):
+            output = forward(*args, **kwargs)
+        self._note_roundings(*roundings.felt_in(path, self.script.oracle.modules[path]))
+        return output
+
+    def _note_roundings(self, *names: str | None) -> None:
+        for name in filter(None, names):
+            self._is_quantised |= name not in HALVES
+            self._note_dtype(HALVES.get(name, torch.float16))
+
     def _note_dtype(self, dtype: torch.dtype) -> None:
         if dtype != self._narrowest and torch.finfo(dtype).eps > torch.finfo(self._narrowest).eps:
             self._narrowest = dtype
 
     def function(self, kind: str, function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        roundings = self.mixed.roundings
+        if kind == "attention":
+            self._note_roundings(roundings.attention)
+            return roundings.attend(function, args, kwargs)
         if kind != "cache":
             return function(*args, **kwargs)
         cache, key, value, *rest = args
+        if roundings.cache:
+            key, value = rounded(key, roundings.cache), rounded(value, roundings.cache)
+            self._note_roundings(roundings.cache)
         if self.mixed.cache:
             key, value = (state.to(self.mixed.cache).to(state.dtype) for state in (key, value))
             self._note_dtype(self.mixed.cache)
@@ -260,6 +287,7 @@ class Pass:
                 slot, (before, version) = slots.get(tap.select), self._stamps.get((layer, tap.select), (None, 0))
                 if slot and (has_ended or slot.get() is not before or slot.get()._version != version):
                     self._note_dtype(self.mixed.cache or self.precision.dtype)
+                    self._note_roundings(*self.mixed.roundings.behind_a_cache())
                     slot.set(self.offer(tap, slot.get()))
                 else:
                     waiting.append(tap)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import products
+from .rounding import with_rounded_input
 from .routing import chooser
 
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -38,6 +39,9 @@ class Precision:
     hollow: Hollow | None = None
     # Set while a hollow module runs.
     fill: float | None = None
+    # What products round their activations to, and what weights are rounded to, by `rounding.py`'s names.
+    inputs: str | None = None
+    weights: str | None = None
 
 
 class _Active(threading.local):
@@ -81,6 +85,8 @@ class _Arithmetic(TorchFunctionMode):
             return func(*args, **kwargs)
         if precision.fill is not None and (shape := products.shape_of_product(func, args)):
             return products.filled(shape, precision.fill, args)
+        if precision.inputs:
+            args = with_rounded_input(func, args, precision.inputs)
         function = _REPLACEMENTS.get(func, func)
         return _in_f64(function, args, kwargs) if precision.throughout else function(*args, **kwargs)
 

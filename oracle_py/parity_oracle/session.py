@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .passes import MixedPrecision, Offer, Pass, Script
 from .precision import Hollow, Precision, truth_for
+from .rounding import Roundings
 from .routing.chooser import Chooser, choosing
 from .routing.ledger import Again, Ledger, Settled
 from .stages import Stage
@@ -95,6 +96,8 @@ class Session:
         def paused(precision: Precision, takes_port: bool) -> Paused:
             is_truth = precision.port is not None
             mixed = None if is_truth else self.mixed
+            if precision.original_weights:
+                mixed = replace(self.mixed, roundings=Roundings())
             return Paused(lambda answer: Pass(script, precision, answer, is_truth=is_truth, mixed=mixed), takes_port)
 
         judging = {"truth": truth, "baseline": own}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .deferred import converted
 from .precision import active, all_in_f64, current, defaulting_to, is_rotary
 from .products import SLICE_ELEMENTS
+from .rounding import HALVES
 
 # Small converted weights are kept up to this many bytes, which spares small models the work.
 KEPT_BYTES = 1 << 27
@@ -75,6 +76,8 @@ class Weights:
 
     def read(self, stored: Tensor, name: str = "") -> Tensor:
         source, dtype = self.source(stored), self.dtype_in(current().dtype, name)
+        if (half := current().weights) and source.is_floating_point():
+            return source.to(HALVES[half]).to(dtype)
         if source.dtype == dtype or not source.is_floating_point():
             return source
         if source.numel() > SLICE_ELEMENTS:

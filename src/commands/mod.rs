@@ -5,6 +5,7 @@ mod capture;
 mod compare;
 mod context;
 mod doctor;
+mod first_stages;
 mod fixture;
 pub mod gate;
 mod golden;

@@ -1,6 +1,7 @@
 //! Says why a stage failed. It sees the failing tensors and the oracle, never the port's spec or
 //! any `--fault`.
 
+mod mixtures;
 pub mod pattern;
 mod reproducer;
 pub mod weights;
@@ -76,6 +77,11 @@ impl Diagnosis<'_> {
             breach.dump_next.clone_from(&outline.dump_next);
             breach.reproducer =
                 Some(reproducer::write_tensors(self.folder, inquiry.materials()?, &judged.expected.truth)?);
+        }
+        let is_plain_trace = matches!(judged.output.id.holds, Holds::Named { .. }) && !is_narrow;
+        if is_plain_trace && judged.assessment.rows.is_some() && breach.cause.is_none() {
+            breach.mixture = mixtures::fitting(&*inquiry, judged)?;
+            breach.kind = breach.mixture.as_ref().map_or(breach.kind, |_| Some(BreachKind::Precision));
         }
         // Every hypothesis changes the function, which has just been shown to be right.
         if breach.kind == Some(BreachKind::Precision) || breach.cause.is_some() {

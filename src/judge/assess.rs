@@ -5,7 +5,7 @@ use super::metrics::Difference;
 use super::noise::{RowErrors, Scores};
 use crate::plan::Tolerance;
 use crate::plan::{Breach, GateMisses, Num, StageReport, Statistic, Status};
-use crate::plan::{Expected, Noise};
+use crate::plan::{Expected, Holds, Noise, Role};
 use crate::tensor::{DType, Tensor};
 
 /// A fixed tolerance on the total error.
@@ -270,6 +270,11 @@ impl Assessment {
             .unquantised
             .as_ref()
             .map(|original| Num(Difference::of(chained, original, tolerance).relative()));
+        if matches!(expected.stage.holds, Holds::Named { role: Role::Head, .. }) {
+            let model = expected.unquantised.as_ref().unwrap_or(chained);
+            self.report.agreement =
+                Some(super::agreement::of(&self.actual, model, expected.masked_rows.as_ref()));
+        }
         let Some(gate) = gate else { return };
         let reference_misses =
             expected.chained_truth.as_ref().map(|truth| Difference::of(chained, truth, tolerance).misses);

@@ -1,6 +1,7 @@
 //! The judge knows tensors and the numeric contract, and no family. It reads a system under test
 //! through [`Port`], and what that should have computed through [`Reference`].
 
+mod agreement;
 mod assess;
 mod case;
 mod choices;

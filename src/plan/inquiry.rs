@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BelowFloor, Cause, Pair};
+use super::{BelowFloor, Cause, Pair, Roundings};
 use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 pub trait Inquiry {
     fn outline(&self) -> Result<Outline>;
@@ -16,6 +16,8 @@ pub trait Inquiry {
     fn evaluate(&self, finalist: usize) -> Result<Option<Pair>>;
     /// `passing` are the finalists against which the port meets the contract.
     fn conclude(&self, passing: &[usize]) -> Result<Conclusion>;
+    /// The stage's baseline, if the port rounded in these places too.
+    fn baseline_under(&self, cache_dtype: Option<DType>, roundings: &Roundings) -> Result<Tensor>;
     /// The stage's inputs and weights, as the reference holds them.
     fn materials(&self) -> Result<Vec<(String, Tensor)>>;
     /// The values inside the stage, if it is a block.

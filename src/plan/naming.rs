@@ -52,6 +52,7 @@ pub struct TracedCase {
     /// By module pattern, the most specific first.
     pub module_dtypes: Vec<(String, DType)>,
     pub cache_dtype: Option<DType>,
+    pub roundings: super::Roundings,
     /// The names of inputs that need not be what transformers would derive.
     pub trusted: Vec<String>,
     /// The names of tensors that hold only their last tokens.

@@ -1,6 +1,6 @@
 //! How a system under test hands over its stages.
 
-use super::{Plan, RequestId, StageId};
+use super::{Holds, Plan, RequestId, Role, StageId};
 use crate::error::{Error, Result};
 use crate::tensor::{Loader, Tensor};
 
@@ -76,6 +76,19 @@ pub trait StageSink {
     /// Asked before each stage. `false` spares the copy from the device; an error ends the request.
     fn wants(&mut self, _request: RequestId) -> Flow<bool> {
         Ok(true)
+    }
+}
+
+/// One of a port's tensors, and what its other tensors say that it must be, bit for bit.
+pub struct Identity {
+    pub name: String,
+    pub actual: Tensor,
+    pub expected: Tensor,
+}
+
+impl Identity {
+    pub fn stage(&self) -> StageId {
+        Holds::named(Role::Unknown, &self.name).in_prompt()
     }
 }
 

@@ -219,6 +219,8 @@ pub struct StageReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantisation_loss: Option<Num>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<Agreement>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub choices: Option<Choices>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<Detail>,
@@ -240,6 +242,15 @@ pub struct Choices {
     pub flips: usize,
     /// Those that the baseline would have.
     pub baseline_flips: usize,
+}
+
+/// A trace's logits beside those of the model on its own weights. It does not gate.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Agreement {
+    /// The mean over the positions, in nats.
+    pub kl_divergence: Num,
+    pub same_top_token: usize,
+    pub positions: usize,
 }
 
 /// In multiples of the noise floor.
@@ -282,6 +293,9 @@ pub struct Breach {
     pub mismatches: Option<usize>,
     pub elements: Option<usize>,
     pub kind: Option<BreachKind>,
+    /// A line for a map, which states the roundings that explain a breach of precision.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mixture: Option<String>,
     pub cause: Option<Cause>,
     /// The first wrong value inside a block.
     pub part: Option<String>,

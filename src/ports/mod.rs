@@ -7,14 +7,15 @@ pub mod iree;
 pub mod recorded;
 pub mod trace;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::request::Request;
 use crate::plan::weights::WeightFile;
-use crate::plan::{Case, Events, Naming, Port, Tolerance};
-use crate::tensor::DType;
+use crate::plan::{Case, Events, Identity, Naming, Port, Tolerance};
+use crate::tensor::{DType, Tensor};
 
 /// A way to run a model.
 #[derive(Debug)]
@@ -26,7 +27,13 @@ pub struct Runtime {
 }
 
 /// The first is the default. [`trace::RUNTIME`] is chosen by `--trace`.
-pub const RUNTIMES: [&Runtime; 2] = [&iree::RUNTIME, &adapter::mlx::RUNTIME];
+pub const RUNTIMES: [&Runtime; 5] = [
+    &iree::RUNTIME,
+    &adapter::mlx::RUNTIME,
+    &adapter::llama::RUNTIME,
+    &adapter::onnx::RUNTIME,
+    &adapter::mlxcel::RUNTIME,
+];
 
 /// What the user asked of a runtime. One that has no use for a setting refuses it.
 pub struct Job<'a> {
@@ -44,6 +51,7 @@ pub struct Job<'a> {
     /// Whether the reference is a golden, whose tensors the port must be able to go on from.
     pub is_replay: bool,
     pub iree: iree::Options<'a>,
+    pub adapter: &'a adapter::Options,
     pub trace: Option<&'a Path>,
     pub map: Option<&'a Path>,
     pub weights: Option<&'a Path>,
@@ -57,6 +65,13 @@ pub struct Heading {
     pub subject: String,
     /// Goes into the name of the report's folder.
     pub short_name: String,
+}
+
+/// What `parity capture` tells a porter: the names to use and the inputs to feed. It gives no result.
+pub trait Guide {
+    /// The model's own name for each of the checkpoint's tensors that it loads.
+    fn parameters(&self, shapes: Vec<(String, Option<Vec<usize>>)>) -> Result<BTreeMap<String, String>>;
+    fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>>;
 }
 
 /// A system under test that has been read, and has not started.
@@ -74,8 +89,17 @@ pub trait Candidate {
         Ok(None)
     }
 
-    /// The name of its first case, in which the weights are judged.
-    fn weights_case(&self) -> &str {
+    fn identities(&self) -> &[Identity] {
+        &[]
+    }
+
+    /// Asks what it needs to know of the model, before it starts.
+    fn consult(&self, _guide: &dyn Guide) -> Result<()> {
+        Ok(())
+    }
+
+    /// The name of its first case, in which its weights and identities are judged.
+    fn first_case(&self) -> &str {
         trace::RUNTIME.name
     }
 

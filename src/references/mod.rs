@@ -2,5 +2,6 @@
 
 pub mod dump;
 pub mod golden;
+pub mod identities;
 pub mod oracle;
 pub mod weights;

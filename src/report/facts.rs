@@ -1,7 +1,7 @@
 //! What is known of a breach or a run beyond its headline, as every writer words it.
 
 use super::terminal::{scientific, value};
-use crate::plan::{BelowFloor, Breach, BreachKind, Report, TestedFault};
+use crate::plan::{BelowFloor, Breach, BreachKind, Num, Report, TestedFault};
 
 /// How many items of a list are named where a reader cannot expand it.
 pub const SHORT: usize = 8;
@@ -78,7 +78,7 @@ pub fn remarks(report: &Report) -> Vec<String> {
     let misses = misses.map(|(misses, stage)| {
         format!("under --atol and --rtol, the reference misses its own truth in {misses} elements of {stage}")
     });
-    report.notes.iter().cloned().chain(loss).chain(misses).collect()
+    report.notes.iter().cloned().chain(loss).chain(agreement(report)).chain(misses).collect()
 }
 
 /// With how far the verdict reaches, for which the page has lists.
@@ -113,4 +113,21 @@ fn below_the_floor(BelowFloor { ruled_out, too_small }: &BelowFloor) -> Vec<Stri
     ];
     let filled = lists.into_iter().filter(|(_, faults)| !faults.is_empty());
     filled.map(|(title, faults)| format!("{title}: {}", some(&faults, SHORT))).collect()
+}
+
+/// Over the last logits of every step.
+fn agreement(report: &Report) -> Option<String> {
+    let mut by_step = std::collections::BTreeMap::new();
+    for (index, case) in report.cases.iter().enumerate() {
+        by_step.extend(
+            case.stages.iter().filter_map(|stage| Some(((index, stage.id.step), stage.agreement.as_ref()?))),
+        );
+    }
+    let positions: usize = by_step.values().map(|step| step.positions).sum();
+    let same: usize = by_step.values().map(|step| step.same_top_token).sum();
+    let total: f64 = by_step.values().map(|step| step.kl_divergence.0 * step.positions as f64).sum();
+    let mean = scientific(Some(Num(total / positions as f64)));
+    (positions > 0).then(|| {
+        format!("the logits' mean KL divergence is {mean}, and the top token is the same at {same} of {positions} positions; this does not gate")
+    })
 }

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
+from ..rounding import Roundings
 from ..session import Session
 from ..wire import Endpoint, Offered, read
 from . import faint
 from .inquiry import Conclusion, Inquiry, Searched
+from .mixtures import under_mixture
 from .parts import materials, parts, to_dump_next
 from .scene import Scene
 from .watcher import Watcher
@@ -55,6 +58,9 @@ class Questions(Endpoint):
         scene = self._inquiry.scene
         attention = scene.functions.get("attention")
         return Outline(to_dump_next(scene), attention.args[1].shape[1] if attention else None)
+
+    def baseline_under(self, cache_dtype: torch.dtype | None, roundings: Roundings) -> Tensor:
+        return under_mixture(self._session, cache_dtype, roundings)
 
     def materials(self) -> list[tuple[str, Tensor]]:
         return list(materials(self._inquiry.scene).items())

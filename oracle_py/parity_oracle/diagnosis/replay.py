@@ -78,7 +78,8 @@ class Replay(Pass):
 
     def function(self, kind: str, function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         around = self.change.functions.get(kind)
-        return around(function, *args, **kwargs) if around else super().function(kind, function, args, kwargs)
+        changed = function if around is None else lambda *args, **kwargs: around(function, *args, **kwargs)
+        return super().function(kind, changed, args, kwargs)
 
     def _cache_at_start(self) -> Any:
         cache = snapshot(self.original.step_start["cache"])

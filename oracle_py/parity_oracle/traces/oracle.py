@@ -11,9 +11,11 @@ from ..families import FAMILIES
 from ..families.base import Options
 from ..instrument import Instrumented
 from ..lockstep import Arrival, Lockstep
+from ..overlay import Overlay
 from ..passes import MixedPrecision, Offer, Pass
 from ..precision import Hollow, Precision
 from ..processing import Request
+from ..rounding import Roundings
 from ..session import Passes, Session
 from ..stages import PlannedStage, Role, Stage
 from ..totals import LockstepWithTotals
@@ -48,6 +50,7 @@ class ModelOracle(Endpoint):
             model_class = loading.own_model_class(folder, trust_remote_code)
             self._oracle = Instrumented(loading.load(model_class, folder, dtype, trust_remote_code=trust_remote_code))
         self._processors = Processors(folder, trust_remote_code, self._family and self._family.processor)
+        self._overlay = Overlay(self._oracle)
         self._suite: list[suite.Case] = []
 
     def origin(self) -> str:
@@ -55,7 +58,15 @@ class ModelOracle(Endpoint):
         return "assembled" if self._family else "remote code" if is_remote else "native"
 
     def lay_over(self, name: str, weight: Tensor) -> None:
-        loading.lay_over(self._oracle, {name: weight})
+        self._overlay.add(name, weight)
+
+    def parameters(self, shapes: list[tuple[str, list[int] | None]]) -> dict[str, str]:
+        """The model's own name for each of the checkpoint's tensors that it loads."""
+        places = {name: self._overlay.place(name, None if shape is None else tuple(shape)) for name, shape in shapes}
+        return {name: place.parameter for name, place in places.items() if place}
+
+    def inputs(self, request: Request) -> list[tuple[str, Tensor]]:
+        return list(self._processors.run(request).items())
 
     def trace(
         self,
@@ -67,11 +78,12 @@ class ModelOracle(Endpoint):
         is_dtype_stated: bool,
         module_dtypes: list[tuple[str, torch.dtype]],
         cache_dtype: torch.dtype | None,
+        roundings: Roundings,
     ) -> "Trace":
         script = TraceScript(
             self._oracle, Dumped(dict(tensors), set(trusted), set(last_rows), request), self._processors
         )
-        return Trace(script, dtype, is_dtype_stated, MixedPrecision(dict(module_dtypes), cache_dtype))
+        return Trace(script, dtype, is_dtype_stated, MixedPrecision(dict(module_dtypes), cache_dtype, roundings))
 
     def capture(self, request: Request, dtype: torch.dtype, new_tokens: int) -> list[tuple[str, Tensor]]:
         return capture(self._oracle, self._processors, self._processors.run(request), dtype, new_tokens)
@@ -94,7 +106,8 @@ class Trace(Endpoint):
         stored = {name.text: NARROW.get(script.dumped.tensors[name.text].dtype) for name in outputs}
         is_inferred = dtype == torch.float32 and not is_dtype_stated and not mixed.modules
         self._narrow = {name: own for name, own in stored.items() if own and is_inferred}
-        self._planner = Planner(script, is_narrow=dtype.itemsize == 2 or bool(mixed.modules))
+        is_narrow = dtype.itemsize == 2 or bool(mixed.modules) or mixed.roundings != Roundings()
+        self._planner = Planner(script, is_narrow=is_narrow)
         self._touched: set[Stage] = set()
         self.stages: list[PlannedStage] = []
 

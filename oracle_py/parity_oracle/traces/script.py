@@ -144,8 +144,7 @@ class TraceScript:
         return Stage.named(Role.INPUT, self.calls[step].texts[argument], step)
 
     def stage(self, name: Name) -> Stage:
-        is_head = name.place.role == Role.MODULE and self._is_logits(name.place)
-        return Stage.named(Role.HEAD if is_head else name.place.role, name.text, name.step)
+        return Stage.named(Role.HEAD if self._is_logits(name.place) else name.place.role, name.text, name.step)
 
     def _is_logits(self, place: Place) -> bool:
         if place.role != Role.MODULE:

@@ -2,10 +2,16 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+# The output head's weight, whatever the model calls it and even where the checkpoint ties it.
+HEAD = "lm_head.weight"
 _LAYER = re.compile(r"(.*?\.[0-9]+)\.")
 
 
@@ -17,6 +23,29 @@ def layer_of(parameter: str) -> str | None:
 
 def module_of(parameter: str) -> str:
     return parameter.rpartition(".")[0]
+
+
+def save_trace(trace: dict[str, NDArray[Any]], path: str) -> None:
+    save_file({name: np.ascontiguousarray(values) for name, values in trace.items()}, path)
+
+
+@dataclass
+class Result:
+    versions: dict[str, str]
+    # What was assumed or found, a sentence each.
+    changes: list[str] = field(default_factory=list)
+    # What the runtime computes in, and where it departs from that, as a map's `[dtype]` says it.
+    dtype: str = "f32"
+    dtypes: dict[str, str] = field(default_factory=dict)
+    # The modules of which the trace holds the last tokens' rows only.
+    last_rows: set[str] = field(default_factory=set)
+
+    def as_map(self) -> str:
+        tables = {"dtype": self.dtypes, "rows": dict.fromkeys(sorted(self.last_rows), "last")}
+        lines = []
+        for name, table in tables.items():
+            lines += [f"[{name}]", *(f'{json.dumps(key, ensure_ascii=False)} = "{table[key]}"' for key in table)]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -33,7 +62,11 @@ class Job:
     request: dict[str, Any]
     options: dict[str, Any]
     threads: int
+    cache: str
     scratch: str
+    map: str
+    # Where to leave a second trace, of the outputs alone, if reading the layers changed them.
+    unwatched: str
     result: str
 
     @classmethod
@@ -51,15 +84,8 @@ class Job:
         known = (weight for weight in listing["weights"] if weight["inputs"] and weight["name"] in self.parameters)
         return {module_of(self.parameters[weight["name"]]): weight["inputs"] for weight in known}
 
-
-@dataclass
-class Result:
-    versions: dict[str, str]
-    # What was assumed or found, a sentence each.
-    changes: list[str] = field(default_factory=list)
-    # What the runtime computes in, and where it departs from that, as a map's `[dtype]` table.
-    dtype: str = "f32"
-    dtypes: dict[str, str] = field(default_factory=dict)
-
-    def write(self, path: str) -> None:
-        Path(path).write_text(json.dumps(asdict(self)), encoding="utf-8")
+    def finish(self, trace: dict[str, NDArray[Any]], result: Result) -> None:
+        save_trace(trace, self.request["out"])
+        Path(self.map).write_text(result.as_map(), encoding="utf-8")
+        facts = {"versions": result.versions, "changes": result.changes, "dtype": result.dtype}
+        Path(self.result).write_text(json.dumps(facts), encoding="utf-8")

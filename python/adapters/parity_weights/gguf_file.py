@@ -8,9 +8,10 @@ from typing import Any
 import gguf
 import numpy as np
 from parity_child import InputError
+from parity_child.job import HEAD
 
 from .formats import Array, Float, Grid, Rounding, narrowest_float
-from .listing import HEAD, Listing, Weight
+from .listing import Listing, Weight
 from .settings import rope_type
 from .source import Source
 

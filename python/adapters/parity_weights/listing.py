@@ -1,6 +1,7 @@
 """What a file holds, as the parent reads it: a JSON list, and one .npy file for each tensor."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,8 @@ import numpy as np
 from parity_child import InputError
 
 from .formats import Array, Rounding
-from .settings import path_of
+from .settings import path_of, value_at
 from .source import Source
-
-# The name of a head that the checkpoint ties to its embedding, and the file stores apart.
-HEAD = "lm_head.weight"
 
 
 @dataclass
@@ -77,6 +75,12 @@ class Listing:
         if all(other["key"] != key for other in self._settings):
             # As text, since JSON has no NaN.
             self._settings.append({"key": key, "path": path, "stored_as": stored_as, "value": repr(float(value))})
+
+    def add_settings(self, setting: str, copies: list[tuple[str, float]]) -> None:
+        """A graph has a copy of a setting in each layer. The one furthest from the config's stands for all."""
+        stated = value_at(self._source.config, path_of(self._source.config, setting, is_vision=False) or [""]) or 0
+        if copies:
+            self.add_setting(setting, *max(copies, key=lambda copy: (math.isnan(copy[1]), abs(copy[1] - stated))))
 
     def write(self) -> None:
         remedy = "Name the model that it was converted from with --model."

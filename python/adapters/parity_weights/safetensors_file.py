@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 from parity_child import InputError
+from parity_child.job import HEAD
 
 from .formats import Array, Fp8, Grid, Rounding
 from .grids import rounding_of
-from .listing import HEAD, Listing, Weight
+from .listing import Listing, Weight
 from .source import Source
 from .stored import FP8_MANTISSA_BITS, Stored, read_stored
 
@@ -26,7 +27,7 @@ class Decoded:
     rounding: Rounding
 
 
-def _unpack(words: Array, bits: int) -> Array:
+def unpack(words: Array, bits: int) -> Array:
     """The codes along the last axis, lowest bits first."""
     stream = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=-1, bitorder="little")
     codes = np.packbits(stream.reshape(*words.shape[:-1], -1, bits), axis=-1, bitorder="little")
@@ -35,7 +36,7 @@ def _unpack(words: Array, bits: int) -> Array:
 
 def _mlx(parts: dict[str, Stored], width: int) -> Decoded:
     bits, scales = parts["weight"].shape[-1] * 32 // width, parts["scales"].values()
-    codes = _unpack(parts["weight"].raw, bits).reshape(*scales.shape, -1)
+    codes = unpack(parts["weight"].raw, bits).reshape(*scales.shape, -1)
     values = codes * scales[..., None] + parts["biases"].values()[..., None]
     grid = Grid(2**bits - 1, False, codes.shape[-1])
     return Decoded(values.reshape(*scales.shape[:-1], width), f"MLX {bits}-bit", grid)
@@ -44,15 +45,15 @@ def _mlx(parts: dict[str, Stored], width: int) -> Decoded:
 def _gptq_or_awq(parts: dict[str, Stored], zero_offset: int) -> Decoded:
     packed, scales = parts["qweight"].raw, parts["scales"].values().astype(np.float32)
     bits = parts["qzeros"].shape[1] * 32 // scales.shape[1]
-    zeros = _unpack(parts["qzeros"].raw, bits)
+    zeros = unpack(parts["qzeros"].raw, bits)
     is_awq = packed.shape[1] != scales.shape[1]
     if is_awq:
         codes, zeros = (
             part.reshape(len(part), -1, 8)[..., _AWQ_ORDER].reshape(len(part), -1)
-            for part in (_unpack(packed, bits), zeros)
+            for part in (unpack(packed, bits), zeros)
         )
     else:
-        codes, zeros = _unpack(packed.T, bits).T, (zeros + zero_offset) % 2**bits
+        codes, zeros = unpack(packed.T, bits).T, (zeros + zero_offset) % 2**bits
     block = -(-len(codes) // len(scales))
     groups = parts["g_idx"].raw if "g_idx" in parts else np.arange(len(codes)) // block
     grid = Grid(2**bits - 1, bool((zeros == zeros.flat[0]).all()), block)

@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::commands::options::{MediaArgs, ModelArgs, OracleArgs, PortArgs, VerdictArgs, positive_number};
 use crate::error::Result;
 use crate::limits;
-use crate::ports::{Job, RUNTIMES, Runtime, iree, trace};
+use crate::ports::{Job, RUNTIMES, Runtime, adapter, iree, trace};
 
 fn runtime_parser() -> impl TypedValueParser<Value = &'static Runtime> {
     let named =
@@ -18,6 +18,7 @@ fn runtime_parser() -> impl TypedValueParser<Value = &'static Runtime> {
 }
 
 #[derive(Args, Clone, Debug, Default)]
+#[command(group(clap::ArgGroup::new("dumped").args(["trace", "artifact"])))]
 pub struct RunArgs {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -48,11 +49,13 @@ pub struct RunArgs {
     /// Tokens in each slot [default: what the cases need]
     #[arg(long, value_parser = positive_number(limits::CONTEXT_TOKENS), value_name = "N")]
     pub context: Option<usize>,
+    #[command(flatten)]
+    pub adapter: adapter::Options,
     /// Judge another port's dump: a .safetensors or .npz file, or a folder of .npy files
     #[arg(long, conflicts_with_all = ["cases", "fault", "golden", "golden_dir", "port", "slots", "context", "iree_flags", "device"], value_name = "PATH")]
     pub trace: Option<PathBuf>,
     /// A TOML file that renames, ignores and rearranges the trace's tensors
-    #[arg(long, requires = "trace", value_name = "FILE")]
+    #[arg(long, requires = "dumped", value_name = "FILE")]
     pub map: Option<PathBuf>,
     /// The port's weights, as GGUF, ONNX or a dump: judged first, then laid over the oracle's
     #[arg(long, requires = "trace", value_name = "FILE")]
@@ -94,6 +97,7 @@ impl RunArgs {
     }
 
     pub fn job<'a>(&'a self, open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>) -> Result<Job<'a>> {
+        self.adapter.check(self.runtime())?;
         Ok(Job {
             open_checkpoint,
             dtype: self.port_args.dtype,
@@ -109,6 +113,7 @@ impl RunArgs {
                 slots: self.slots,
                 context: self.context,
             },
+            adapter: &self.adapter,
             trace: self.trace.as_deref(),
             map: self.map.as_deref(),
             weights: self.weights.as_deref(),

@@ -1,13 +1,17 @@
 //! `parity run`: puts a system under test, a reference and the judge together.
 
 mod args;
+mod guide;
 mod reference;
+
+use std::cell::Cell;
 
 pub use args::RunArgs;
 
 use super::Context;
+use super::first_stages::FirstStages;
 use super::lock::{Lock, Pin};
-use super::weights::{WeightCheck, WeightsFirst};
+use super::weights;
 use crate::checkpoint::{Checkpoint, Needs};
 use crate::diagnosis::Diagnosis;
 use crate::error::{Result, refuse};
@@ -18,7 +22,7 @@ use crate::plan::provenance::Provenance;
 use crate::plan::{Breach, Case, Event, Events, Naming, Report, Tolerance, Verdict};
 use crate::ports::iree::fixture::{self, DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
 use crate::ports::{Candidate, Started};
-use crate::references::oracle::Interpreter;
+use crate::references::oracle::{Interpreter, ModelOracle};
 use crate::report::{Reporter, tell};
 use crate::tensor::DType;
 
@@ -61,7 +65,7 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     };
     let mut origin = String::new();
     let report = context.report(args.verdict.out.as_deref(), &heading.short_name, header, |reporter| {
-        let run = Run { args, context, candidate: &*candidate, pin, reporter };
+        let run = Run { args, context, candidate: &*candidate, pin, reporter, model: Cell::new(None) };
         let judged = run.judge().map(|used| origin = used);
         reporter.send(Event::Provenance(Provenance::Seconds(stopwatch.seconds())));
         judged
@@ -86,6 +90,8 @@ struct Run<'a> {
     candidate: &'a dyn Candidate,
     pin: Option<&'a Pin>,
     reporter: &'a Reporter,
+    /// Loaded early, where a port asks about the model.
+    model: Cell<Option<ModelOracle>>,
 }
 
 impl Run<'_> {
@@ -93,14 +99,16 @@ impl Run<'_> {
     fn judge(&self) -> Result<String> {
         let Self { args, context, candidate, reporter, .. } = *self;
         describe_checkpoint(candidate.checkpoint(), reporter)?;
-        let events = WeightsFirst::new(reporter);
+        let events = FirstStages::new(reporter, candidate.first_case(), args.verdict.keep_going);
         if let Some(file) = candidate.weights(reporter)? {
-            let (checkpoint, is_calibrated) = (candidate.checkpoint(), args.calibrated);
-            let check = WeightCheck { file, checkpoint, is_calibrated, keep_going: args.verdict.keep_going };
-            if !events.judge(&check, candidate.weights_case())? {
-                return Ok(String::new());
-            }
+            weights::judge(&events, file, candidate.checkpoint(), args.calibrated)?;
         }
+        events.judge_identities(candidate.identities())?;
+        if events.stops() {
+            events.end_case();
+            return Ok(String::new());
+        }
+        candidate.consult(self)?;
         let Started { mut port, naming } =
             candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?;
         let opened = self.open_reference(&naming)?;

@@ -8,7 +8,7 @@ use crate::plan::provenance::Provenance;
 use crate::plan::{Event, Events, FamilyCases, Naming, Reference, TracedCases};
 use crate::ports::iree::families::Family;
 use crate::references::golden::{Golden, GoldenReference};
-use crate::references::oracle::{Cluster, FamilyOracle, Interpreter, ModelOracle, Passes, TraceOracle};
+use crate::references::oracle::{Cluster, FamilyOracle, Interpreter, Passes, TraceOracle};
 
 pub struct Opened<'a> {
     pub reference: Box<dyn Reference + 'a>,
@@ -71,7 +71,7 @@ impl Run<'_> {
         if let Some(Cluster { workers }) = &cluster {
             self.reporter.send(Event::Activity(format!("starting {workers} Ray workers")));
         }
-        let model = ModelOracle::load(self.candidate.checkpoint(), self.args.oracle.trust_remote_code)?;
+        let model = self.take_model()?;
         let origin = model.origin().to_owned();
         self.describe_oracle(&origin, versions);
         traces.weights.as_deref().map(|weights| model.lay_over(weights)).transpose()?;
@@ -91,7 +91,7 @@ impl Run<'_> {
         }
     }
 
-    fn start_python(&self) -> Result<&'static Versions> {
+    pub(super) fn start_python(&self) -> Result<&'static Versions> {
         self.reporter.send(Event::Activity("importing torch and transformers".into()));
         let interpreter = Interpreter::get()?;
         let device = self.args.oracle_device.as_deref().unwrap_or("cpu");

@@ -12,6 +12,7 @@ use crate::host::python::{self, Versions};
 use crate::plan::provenance::{PortFacts, Provenance};
 use crate::plan::request::{Picture, Request};
 use crate::plan::{Event, Events};
+use crate::tensor::DType;
 
 static SOURCES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/python/adapters");
 const START: &str = "import importlib, sys; sys.path.append(sys.argv[1]); \
@@ -44,6 +45,7 @@ pub struct ChildRequest {
 struct Facts {
     versions: Versions,
     changes: Vec<String>,
+    dtype: Option<DType>,
 }
 
 pub struct Child {
@@ -98,15 +100,16 @@ impl Child {
         python::run_script(&python::executable(), START, &arguments).map(drop)
     }
 
-    /// Runs the child to its end, and reports what it says of itself.
-    pub fn run(&self, job: &impl Serialize, events: &dyn Events) -> Result<()> {
+    /// Runs the child to its end, and reports what it says of itself. Gives the compute type, if it
+    /// worked that out.
+    pub fn run(&self, job: &impl Serialize, events: &dyn Events) -> Result<Option<DType>> {
         let Adapter { name, title, .. } = *self.adapter;
         events.send(Event::Activity(format!("running {title}")));
         self.call(job).map_err(|error| error.about(title))?;
 
-        let Facts { versions, changes } = text::read_json(&self.result())?;
+        let Facts { versions, changes, dtype } = text::read_json(&self.result())?;
         changes.iter().for_each(|change| events.send(Event::Note(format!("for {title}: {change}"))));
         events.send(Event::Provenance(Provenance::Port(PortFacts::Adapter { name, versions, changes })));
-        Ok(())
+        Ok(dtype)
     }
 }

@@ -7,14 +7,13 @@ use std::path::Path;
 use serde::Deserialize;
 use unicode_normalization::UnicodeNormalization;
 
+use super::Dtypes;
 use crate::error::{Error, Result, refuse};
 use crate::files::text::{self, wildcard_matches};
 use crate::formats::check_rank;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
 const SCHEMA: u32 = 1;
-/// In `[dtype]`, the key that stands for the KV cache.
-const CACHE: &str = "kv";
 
 type Rules<T> = BTreeMap<String, T>;
 
@@ -33,11 +32,8 @@ pub struct Map {
     pairs: Rules<usize>,
     rows: Rules<Rows>,
     dtype: Rules<String>,
-    /// By module pattern, the most specific first.
     #[serde(skip)]
-    pub module_dtypes: Vec<(String, DType)>,
-    #[serde(skip)]
-    pub cache_dtype: Option<DType>,
+    pub dtypes: Dtypes,
 }
 
 /// Which tokens a tensor holds.
@@ -55,7 +51,7 @@ pub fn without_step(name: &str) -> &str {
 }
 
 /// The more of a pattern is spelled out, the earlier it is tried.
-fn specificity(pattern: &str) -> usize {
+pub(super) fn specificity(pattern: &str) -> usize {
     pattern.chars().filter(|&c| c != '*').count()
 }
 
@@ -83,15 +79,7 @@ impl Map {
         {
             refuse!("[rename] `{to}` has more `*` than `{from}`. Each takes what one of those stood for.");
         }
-        for (pattern, name) in &map.dtype {
-            let dtype = DType::parse_compute(name.trim())
-                .map_err(|choices| Error::Input(format!("[dtype] `{pattern}` is `{name}`; {choices}.")))?;
-            match pattern.trim() {
-                CACHE | "kv.*" => map.cache_dtype = Some(dtype),
-                modules => map.module_dtypes.push((modules.to_owned(), dtype)),
-            }
-        }
-        map.module_dtypes.sort_by_key(|(pattern, _)| std::cmp::Reverse(specificity(pattern)));
+        map.dtypes = Dtypes::parse(&map.dtype)?;
         Ok(map)
     }
 
@@ -112,7 +100,7 @@ impl Map {
     }
 
     pub fn states_dtype(&self, name: &str) -> bool {
-        self.module_dtypes.iter().any(|(pattern, _)| {
+        self.dtypes.modules.iter().any(|(pattern, _)| {
             matches(pattern, name).is_some() || matches(&format!("{pattern}.*"), name).is_some()
         })
     }

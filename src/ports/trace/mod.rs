@@ -1,11 +1,13 @@
 //! Another port's dump, as a system under test.
 
+mod dtypes;
 pub mod map;
 mod read;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+pub use dtypes::Dtypes;
 pub use read::Trace;
 
 use super::adapter::weights::Shipped;

@@ -28,7 +28,16 @@ impl Trace {
     pub fn read(path: &Path, map: Option<&Path>) -> Result<Self> {
         let (dump, map) = (Dump::open(path)?, map.map(Map::read).transpose()?.unwrap_or_default());
         let tensors = dump.tensors_ignoring(|name| map.ignores(name))?;
-        let (digest, mut notes) = (dump::digest_of(&tensors), dump.notes());
+        Self::adapted(tensors, map, dump.notes())
+    }
+
+    /// For tensors that an adapter has laid out itself.
+    pub fn of(tensors: Named, map: Option<&Path>) -> Result<Self> {
+        Self::adapted(tensors, map.map(Map::read).transpose()?.unwrap_or_default(), Vec::new())
+    }
+
+    fn adapted(tensors: Named, map: Map, mut notes: Vec<String>) -> Result<Self> {
+        let digest = dump::digest_of(&tensors);
         let (inputs, stages) = map
             .apply(tensors, &mut notes)?
             .into_iter()
@@ -54,7 +63,8 @@ impl Trace {
             trusted: names(&self.inputs, Map::trusts),
             last_rows: names(&self.stages, Map::has_last_rows),
             cache_dtype: self.cache_dtype(dtype),
-            module_dtypes: self.map.module_dtypes,
+            module_dtypes: self.map.dtypes.modules,
+            roundings: self.map.dtypes.roundings,
             tensors: [self.inputs, self.stages].concat(),
             request,
         })
@@ -72,13 +82,13 @@ impl Trace {
                 .map(|(_, tensor)| tensor.dtype())
                 .reduce(DType::coarser)
         };
-        self.map.cache_dtype.or_else(|| own().filter(|&own| compute.coarser(own) != compute))
+        self.map.dtypes.cache.or_else(|| own().filter(|&own| compute.coarser(own) != compute))
     }
 
     /// The port's compute type, where the tensors leave no doubt.
     pub fn dtype(&self) -> Result<DType> {
         let unstated = self.floats().filter(|(name, _)| {
-            !(self.map.states_dtype(name) || is_cache(name) && self.map.cache_dtype.is_some())
+            !(self.map.states_dtype(name) || is_cache(name) && self.map.dtypes.cache.is_some())
         });
         // What the model returns has the dtype of its last module, which a map may have stated.
         let has_others = self.floats().any(|(name, _)| !is_returned(name) && !is_cache(name));

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use super::endpoint::{Endpoint, Wire};
 use super::messages::{
-    Advance, AskOutline, AskShares, AskTotals, ChooseAs, Close, Conclude, Evaluate, InF32, Inquire,
+    Advance, AskOutline, AskShares, AskTotals, BaselineUnder, ChooseAs, Close, Conclude, Evaluate, InF32, Inquire,
     Materials, Parts, Search, Supply, Token,
 };
 use crate::error::Result;
 use crate::host::stopwatch::Work;
 use crate::plan::{
-    Choices, Conclusion, Expectations, Expected, Inquiry, Noise, Outline, Pair, Searched, ShareLimits, Shares,
+    Choices, Conclusion, Expectations, Expected, Inquiry, Noise, Outline, Pair, Roundings, Searched,
+    ShareLimits, Shares,
 };
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 pub struct Lockstep(pub Endpoint);
 
@@ -29,6 +30,7 @@ impl Expectations for Lockstep {
             span: arrival.span,
             dtype: Some(arrival.dtype),
             longest_sum: arrival.longest_sum,
+            is_quantised: arrival.is_quantised,
             has_choices: arrival.has_choices,
             ..Expected::new(arrival.stage, arrival.truth.0, Noise::Baseline(arrival.baseline.0))
         }))
@@ -92,6 +94,10 @@ impl Inquiry for Questions {
 
     fn shares(&self, limits: ShareLimits) -> Result<Shares> {
         self.0.ask(&AskShares { limits })
+    }
+
+    fn baseline_under(&self, cache_dtype: Option<DType>, roundings: &Roundings) -> Result<Tensor> {
+        Ok(self.0.ask(&BaselineUnder { cache_dtype, roundings: roundings.clone() })?.0)
     }
 
     fn materials(&self) -> Result<Vec<(String, Tensor)>> {

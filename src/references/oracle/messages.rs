@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::{Message, Opening, Wire};
 use crate::host::python::Versions;
 use crate::plan::request::{Picture, Request};
-use crate::plan::{Choices, Conclusion, Outline, Pair, RequestPlan, Searched, ShareLimits, Shares, StageId};
+use crate::plan::{
+    Choices, Conclusion, Outline, Pair, RequestPlan, Roundings, Searched, ShareLimits, Shares, StageId,
+};
 use crate::tensor::{DType, Tensor};
 
 macro_rules! answered_by {
@@ -29,6 +31,8 @@ answered_by! {
     Notes: "notes" => Vec<String>;
     PlanRequest: "plan" => RequestPlan;
     LayOver: "lay_over" => ();
+    Parameters: "parameters" => BTreeMap<String, String>;
+    Inputs: "inputs" => Vec<(String, Wire)>;
     PlanSuite: "plan_suite" => (Vec<SuiteCase>, Vec<String>);
     CaptureCase: "capture_case" => Vec<(String, Wire)>;
     Capture: "capture" => Vec<(String, Wire)>;
@@ -45,6 +49,7 @@ answered_by! {
     Evaluate: "evaluate" => Option<WirePair>;
     Conclude: "conclude" => Conclusion;
     AskShares: "shares" => Shares;
+    BaselineUnder: "baseline_under" => Wire;
     Materials: "materials" => Vec<(String, Wire)>;
     Parts: "parts" => BTreeMap<String, WirePair>;
 }
@@ -167,6 +172,17 @@ pub struct OpenRequest {
 }
 
 #[derive(Serialize)]
+pub struct Parameters {
+    /// The checkpoint's tensors. A head that it does not store has no shape.
+    pub shapes: Vec<(String, Option<Vec<usize>>)>,
+}
+
+#[derive(Serialize)]
+pub struct Inputs {
+    pub request: Asked,
+}
+
+#[derive(Serialize)]
 pub struct LayOver {
     pub name: String,
     pub weight: Wire,
@@ -208,6 +224,7 @@ pub struct ReadTrace {
     /// By module pattern, the most specific first.
     pub module_dtypes: Vec<(String, DType)>,
     pub cache_dtype: Option<DType>,
+    pub roundings: Roundings,
 }
 
 // To a trace.
@@ -248,6 +265,7 @@ pub struct Arrival {
     pub dtype: DType,
     pub longest_sum: usize,
     pub has_choices: bool,
+    pub is_quantised: bool,
 }
 
 #[derive(Serialize)]
@@ -327,6 +345,12 @@ pub struct AskShares {
 #[derive(Serialize)]
 pub struct Evaluate {
     pub index: usize,
+}
+
+#[derive(Serialize)]
+pub struct BaselineUnder {
+    pub cache_dtype: Option<DType>,
+    pub roundings: Roundings,
 }
 
 #[derive(Serialize)]

@@ -1,8 +1,12 @@
 //! Any model that transformers loads, addressed by its module paths.
 
+use std::collections::BTreeMap;
+
 use super::endpoint::{Endpoint, Wire};
 use super::loaded::Loaded;
-use super::messages::{Capture, CaptureCase, LayOver, LoadModel, PlanSuite, ReadTrace, SuiteCase};
+use super::messages::{
+    Capture, CaptureCase, Inputs, LayOver, LoadModel, Parameters, PlanSuite, ReadTrace, SuiteCase,
+};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::limits;
@@ -28,6 +32,16 @@ impl ModelOracle {
         })
     }
 
+    /// The model's own name for each of the checkpoint's tensors that it loads.
+    pub fn parameters(&self, shapes: Vec<(String, Option<Vec<usize>>)>) -> Result<BTreeMap<String, String>> {
+        self.0.endpoint.ask(&Parameters { shapes })
+    }
+
+    /// What the model's processor makes of a request.
+    pub fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>> {
+        self.0.endpoint.ask(&Inputs { request: request.into() }).map(unwired)
+    }
+
     pub(super) fn read_trace(&self, case: &TracedCase) -> Result<Endpoint> {
         self.0.endpoint.open(&ReadTrace {
             tensors: case.tensors.iter().map(|(name, tensor)| (name.clone(), Wire(tensor.clone()))).collect(),
@@ -38,6 +52,7 @@ impl ModelOracle {
             is_dtype_stated: case.is_dtype_stated,
             module_dtypes: case.module_dtypes.clone(),
             cache_dtype: case.cache_dtype,
+            roundings: case.roundings.clone(),
         })
     }
 

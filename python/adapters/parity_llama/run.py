@@ -1,0 +1,92 @@
+"""A job from its GGUF file to its trace."""
+
+import re
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from parity_child import BAD_INPUT, InputError, RuntimeFailedError
+from parity_child.job import HEAD, Job, Result, module_of
+
+from .build import Build
+from .prompt import MARKER, prompt_for
+from .records import Modules, as_trace, read_steps
+
+# The last layer and the head run only for the rows whose logits are asked for.
+OUTPUT_ROWS = 32
+# The towers whose pixels and layers parity can lay out as transformers does.
+TOWERS = ("idefics3", "smolvlm")
+_COMPLAINT = re.compile(r"error|fail|assert|requires|^parity:", re.IGNORECASE)
+
+
+def _dump(program: Path, arguments: dict[str, object]) -> subprocess.CompletedProcess[str]:
+    words = [f"{key}={value}" for key, value in arguments.items()]
+    done = subprocess.run([program, *words], capture_output=True, text=True, errors="replace")
+    if done.returncode == 0:
+        return done
+    complaints = [line.removeprefix("parity: ") for line in done.stderr.splitlines() if _COMPLAINT.search(line)]
+    said = "; ".join(dict.fromkeys(complaints[:1] + complaints[-1:])) or done.stderr[-300:]
+    if done.returncode == BAD_INPUT:
+        raise InputError(f"{said}. Convert the model again, or change the flags.")
+    how = signal.Signals(-done.returncode).name if done.returncode < 0 else f"exit code {done.returncode}"
+    raise RuntimeFailedError(f"the runtime crashed with {how}. The fault is its own, and it said: {said}")
+
+
+def _arithmetic(job: Job, listing: dict[str, Any], log: str, result: Result) -> None:
+    """Works out where llama.cpp rounds, from the file's types and the flags."""
+    inputs = job.matmul_inputs(listing)
+    weights = {weight["stored_as"]: weight for weight in listing["weights"]}
+    if "output.weight" not in weights and HEAD in job.parameters and weights["token_embd.weight"]["inputs"]:
+        inputs[module_of(job.parameters[HEAD])] = weights["token_embd.weight"]["inputs"]
+    if patches := weights.get("v.patch_embd.weight"):
+        inputs[module_of(job.parameters[patches["name"]])] = "f16_inputs"
+    cache, choice = job.options["cache_type"] or "f16", job.options["flash_attention"] or "auto"
+    is_flash = choice == "on" or (choice == "auto" and "set to disabled" not in log)
+    result.dtypes = inputs | ({} if cache == "f32" else {"kv": cache})
+    # Flash attention casts an f32 cache to f16.
+    if is_flash or cache != "f32":
+        result.dtypes["attention"] = "flash_f16" if is_flash else "bf16" if cache == "bf16" else "f16"
+    # ggml looks GELU up in a table of f16 values.
+    config = job.read_config()
+    text = config.get("text_config") or config
+    activations = ["*vision*.activation_fn"] if patches else []
+    if any("gelu" in str(text.get(key)) for key in ("hidden_act", "hidden_activation", "activation_function")):
+        activations += ["*.act_fn", "*.act"]
+    result.dtypes |= dict.fromkeys(activations, "f16")
+    result.changes.append(
+        f"The baseline has a {cache} cache and flash attention {'on' if is_flash else 'off'}, "
+        f"and rounds activations as the CPU backend does: {', '.join(sorted(set(inputs.values()))) or 'not at all'}."
+    )
+
+
+def run(job: Job) -> None:
+    build, listing, config = Build.find(), job.read_listing(), job.read_config()
+    pictures, scratch, result = job.request["pictures"], Path(job.scratch), Result({})
+    if pictures and config.get("model_type") not in TOWERS:
+        raise InputError(f"parity can follow mtmd for {' and '.join(TOWERS)} only. Leave out --image and --mmproj.")
+    (scratch / "prompt").write_bytes(prompt_for(job, listing["facts"], result.changes).encode())
+    arguments = {
+        "model": job.artifact,
+        "projector": job.options["mmproj"],
+        "prompt": scratch / "prompt",
+        "marker": MARKER,
+        **{f"picture{at}": picture for at, picture in enumerate(pictures)},
+        "new_tokens": job.request["max_new_tokens"],
+        "outputs": OUTPUT_ROWS,
+        "threads": job.threads,
+        "cache_type": job.options["cache_type"] or "",
+        "flash_attention": job.options["flash_attention"] or "",
+        "programs": build.root / "bin",
+        "libraries": build.libraries,
+        "out": scratch / "records",
+    }
+    done = _dump(build.dumper(Path(job.cache, "llama.cpp"), with_pictures=bool(pictures)), arguments)
+    version, commit = done.stdout.splitlines()[-2:]
+    result.versions = {"ggml": version, "ggml commit": commit}
+
+    steps = read_steps(scratch / "records")
+    trace, result.last_rows = as_trace(steps, Modules(job, listing), config.get("image_token_id"))
+    _arithmetic(job, listing, done.stderr, result)
+    result.changes.append(f"The build is the one in {build.root}. Each new token is the argmax of its logits.")
+    job.finish(trace, result)

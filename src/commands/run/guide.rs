@@ -1,0 +1,36 @@
+//! Answers a port's questions about the model, from the oracle that will then judge it.
+
+use std::collections::BTreeMap;
+
+use super::Run;
+use crate::error::Result;
+use crate::plan::request::Request;
+use crate::ports::Guide;
+use crate::references::oracle::ModelOracle;
+use crate::tensor::Tensor;
+
+impl Run<'_> {
+    /// The model that is loaded already, if a port has asked about it.
+    pub(super) fn take_model(&self) -> Result<ModelOracle> {
+        self.start_python()?;
+        let load = || ModelOracle::load(self.candidate.checkpoint(), self.args.oracle.trust_remote_code);
+        self.model.take().map_or_else(load, Ok)
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(&ModelOracle) -> Result<T>) -> Result<T> {
+        let model = self.take_model()?;
+        let answer = question(&model);
+        self.model.set(Some(model));
+        answer
+    }
+}
+
+impl Guide for Run<'_> {
+    fn parameters(&self, shapes: Vec<(String, Option<Vec<usize>>)>) -> Result<BTreeMap<String, String>> {
+        self.ask(|model| model.parameters(shapes))
+    }
+
+    fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>> {
+        self.ask(|model| model.inputs(request))
+    }
+}

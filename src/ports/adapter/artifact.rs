@@ -1,0 +1,189 @@
+//! A runtime that runs a file which was converted from the checkpoint, and leaves a trace.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Options;
+use super::child::{Adapter, Child, ChildRequest};
+use super::weights::{FileKind, Shipped};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result, refuse};
+use crate::files::{digest, folders};
+use crate::formats::safetensors;
+use crate::host;
+use crate::plan::provenance::{Inputs, Provenance};
+use crate::plan::request::Request;
+use crate::plan::weights::WeightFile;
+use crate::plan::{Event, Events, TracedCases};
+use crate::ports::iree::media::decode;
+use crate::ports::trace::{self, Trace};
+use crate::ports::{Candidate, Guide, Heading, Job, Started};
+use crate::tensor::{DType, Tensor};
+
+const CASE: &str = "custom";
+/// The outputs alone, where reading the layers has changed them.
+const UNWATCHED: &str = "unwatched";
+const NEW_TOKENS: usize = 4;
+/// The limits on a mean over rows are tighter the more rows there are.
+const DEFAULT_PROMPT: &str = "A baker sells 12 loaves on Monday and twice as many on Tuesday. On Wednesday it rains, \
+    so she closes early, walks home along the river, and writes a long letter to her brother in Lyon about \
+    flour prices, a broken oven and the neighbour's cat. How many loaves has she sold, and what should he reply?";
+/// The output head's weight, whatever the model calls it and even where the checkpoint ties it.
+const HEAD: &str = "lm_head.weight";
+
+pub struct FileRuntime {
+    pub adapter: Adapter,
+    pub kind: FileKind,
+    /// As in "a GGUF file".
+    pub takes: &'static str,
+    /// Whether it makes its own inputs from the request. Otherwise it is given the processor's.
+    pub has_tokenizer: bool,
+}
+
+struct Artifact {
+    runtime: &'static FileRuntime,
+    options: Options,
+    shipped: Shipped,
+    checkpoint: Checkpoint,
+    request: Request,
+    advice: OnceCell<Advice>,
+}
+
+/// What `parity capture` would tell a porter.
+#[derive(Default)]
+struct Advice {
+    parameters: BTreeMap<String, String>,
+    inputs: Vec<(String, Tensor)>,
+}
+
+/// `parity_child/job.py` explains the fields.
+#[derive(Serialize)]
+struct ArtifactJob<'a> {
+    artifact: &'a Path,
+    checkpoint: &'a Path,
+    listing: PathBuf,
+    parameters: &'a BTreeMap<String, String>,
+    inputs: PathBuf,
+    request: ChildRequest,
+    options: &'a Options,
+    threads: usize,
+    cache: PathBuf,
+    scratch: &'a Path,
+    map: PathBuf,
+    unwatched: PathBuf,
+    result: PathBuf,
+}
+
+pub fn read(runtime: &'static FileRuntime, job: &Job<'_>) -> Result<Box<dyn Candidate>> {
+    let (name, options) = (runtime.adapter.name, job.adapter);
+    super::refuse_engine_flags(name, job)?;
+    if job.dtype.is_some() || job.map.is_some() {
+        refuse!(
+            "--port {name} works out its names and precision from the file. Leave out --dtype and --map."
+        );
+    }
+    let Some(path) = &options.artifact else {
+        refuse!("--port {name} runs {}. Name it with --artifact.", runtime.takes);
+    };
+    let mut shipped = Shipped::whole(path)?;
+    shipped.paths.extend(options.mmproj.clone());
+    for path in &shipped.paths {
+        if FileKind::of(path)? != runtime.kind {
+            refuse!(
+                "{} is not {}, which --port {name} runs. Choose another --port.",
+                path.display(),
+                runtime.takes
+            );
+        }
+    }
+    let asked =
+        job.request.clone().unwrap_or_else(|| Request::user_turn(Vec::new(), None, DEFAULT_PROMPT, 0));
+    let request = Request { max_new_tokens: job.max_new_tokens.unwrap_or(NEW_TOKENS), ..asked };
+    request.files().try_for_each(decode::check)?;
+    let checkpoint = (job.open_checkpoint)()?;
+    checkpoint.shards()?;
+    let (options, advice) = (options.clone(), OnceCell::new());
+    Ok(Box::new(Artifact { runtime, options, shipped, checkpoint, request, advice }))
+}
+
+impl Candidate for Artifact {
+    fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    fn heading(&self) -> Heading {
+        let Adapter { name, title, .. } = self.runtime.adapter;
+        Heading {
+            family: self.checkpoint.model_type().unwrap_or_default(),
+            dtype: DType::F32,
+            subject: format!("{} on {title}", self.shipped.paths[0].display()),
+            short_name: name.into(),
+        }
+    }
+
+    fn weights(&self, events: &dyn Events) -> Result<Option<&WeightFile>> {
+        self.shipped.read(&self.checkpoint, events).map(Some)
+    }
+
+    fn first_case(&self) -> &str {
+        CASE
+    }
+
+    fn consult(&self, guide: &dyn Guide) -> Result<()> {
+        let tensors = self.checkpoint.shards()?.tensors.iter();
+        let shapes = tensors.filter_map(|(name, (_, tensor))| {
+            Some((name.clone(), Some(tensor.as_ref().ok()?.shape().to_vec())))
+        });
+        let advice = Advice {
+            parameters: guide.parameters(shapes.chain([(HEAD.to_owned(), None)]).collect())?,
+            inputs: if self.runtime.has_tokenizer { Vec::new() } else { guide.inputs(&self.request)? },
+        };
+        self.advice.get_or_init(|| advice);
+        Ok(())
+    }
+
+    fn start<'s>(&'s self, events: &'s dyn Events, _: &dyn Fn() -> bool) -> Result<Started<'s>> {
+        let (advice, file) =
+            (self.advice.get_or_init(Advice::default), self.shipped.read(&self.checkpoint, events)?);
+        let (child, copy, scratch) =
+            (Child::new(&self.runtime.adapter)?, self.checkpoint.clean_copy()?, folders::scratch()?);
+        let job = ArtifactJob {
+            artifact: &self.shipped.paths[0],
+            checkpoint: copy.path(),
+            listing: self.shipped.listing(),
+            parameters: &advice.parameters,
+            inputs: scratch.path().join("inputs.safetensors"),
+            request: child.request(0, &self.request, &[])?,
+            options: &self.options,
+            threads: host::threads(),
+            cache: folders::cache(),
+            scratch: scratch.path(),
+            map: scratch.path().join("map.toml"),
+            unwatched: child.trace(1),
+            result: child.result(),
+        };
+        safetensors::write(&job.inputs, &advice.inputs)?;
+        let dtype = child.run(&job, events)?;
+
+        let trace = Trace::read(&child.trace(0), Some(&job.map))?;
+        let hashes =
+            self.shipped.paths.iter().map(|path| digest::of_file(path)).collect::<Result<Vec<_>, Error>>()?;
+        events.send(Event::Provenance(Provenance::Inputs(Inputs::Trace {
+            trace: trace.digest.clone(),
+            weights: Some(hashes.join(" ")),
+            request: Some(self.request.digest()),
+        })));
+        let mut cases = vec![trace.into_case(CASE, dtype, Some(self.request.clone()))?];
+        if job.unwatched.exists() {
+            let trace = Trace::read(&job.unwatched, Some(&job.map))?;
+            cases.push(trace.into_case(UNWATCHED, dtype, Some(self.request.clone()))?);
+        }
+        // A tensor that the model does not load has been judged, and has no part in a forward pass.
+        let mut weights = file.tensors()?;
+        weights.retain(|(name, _)| advice.parameters.contains_key(name));
+        Ok(trace::replay(TracedCases { cases: cases.into(), weights: Some(weights.into()) }))
+    }
+}

@@ -1,0 +1,92 @@
+"""`--port onnx`, on seeded models. What every port must do is in test_every_port.py."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from helpers import assert_passes, assert_refused, breach, stages
+from runtimes.to_onnx import export, load, to_four_bits, to_int8, without_names
+
+TIED = {"tie_word_embeddings": True}
+
+
+@pytest.fixture
+def judge(parity):
+    words = ("--port", "onnx", "--max-new-tokens", 2)
+    return lambda folder, file, *more: parity("run", "--model", folder, "--artifact", file, *words, *more)
+
+
+def as_it_is(path, _):
+    return path
+
+
+def to_blocks_of_int8(path, out):
+    return to_four_bits(path, out, accuracy_level=4)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "dtype", "convert", "stage"),
+    [
+        ("bert", {}, torch.float32, without_names, "encoder.layer.0"),
+        ("gpt2", {}, torch.float32, to_int8, "step.1.transformer.h.0"),
+        ("llama", TIED, torch.float16, as_it_is, "step.1.model.layers.0"),
+        ("llama", TIED, torch.float32, to_blocks_of_int8, "step.1.model.layers.0"),
+    ],
+)
+def test_an_honest_export_passes(judge, seeded, tmp_path, model, settings, dtype, convert, stage):
+    folder = seeded(model, **settings)
+    result = judge(folder, convert(export(load(folder, dtype), tmp_path / "plain"), tmp_path / "file"))
+    assert_passes(result)
+    own = next(found for found in result.report["cases"][0]["stages"] if found["name"] == stage)
+    assert own["noise_floor"] < 4 * own["own_error"]
+    assert f"{stage.removeprefix('step.1.')} is " in result.stdout
+
+
+def test_a_dynamo_export_with_its_weights_beside_it_passes(judge, seeded, tmp_path):
+    folder = seeded("llama", num_hidden_layers=1)
+    result = judge(folder, export(load(folder), tmp_path / "file.onnx", dynamo=True), "--require-coverage")
+    assert_passes(result)
+    assert {"weights.model.layers.0.mlp.up_proj.weight", "step.1.model.layers.0"} < set(stages(result))
+    (tmp_path / "file.onnx.data").unlink()
+    assert_refused(judge(folder, tmp_path / "file.onnx"), "data file")
+
+
+def test_a_wrong_attention_scale_is_located_and_named_in_int8(judge, seeded, tmp_path):
+    model = load(seeded("bert"))
+    model.encoder.layer[1].attention.self.scaling = 256**-0.5
+    first = breach(
+        judge(seeded("bert"), to_int8(export(model, tmp_path / "plain"), tmp_path / "file")), "encoder.layer.1"
+    )
+    assert first["cause"]["confirmed"]
+    assert "scal" in first["cause"]["name"]
+
+
+def test_wrong_weights_and_settings_are_named_in_int8(parity, seeded, tmp_path):
+    model = load(seeded("llama"))
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj.weight, mlp.up_proj.weight = mlp.up_proj.weight, mlp.gate_proj.weight
+    model.model.layers[1].input_layernorm.variance_epsilon = 1e-5
+    graph = onnx.load(to_int8(export(model, tmp_path / "plain"), tmp_path / "file"))
+    product = next(n for n in graph.graph.node if n.op_type == "MatMulInteger" and "layers.1/mlp/down" in n.name)
+    zero = next(tensor for tensor in graph.graph.initializer if tensor.name == product.input[3])
+    zero.CopyFrom(onnx.numpy_helper.from_array(np.array(1, np.int8), zero.name))
+    onnx.save(graph, tmp_path / "file")
+    result = parity("weights", "--model", seeded("llama"), "file", "--keep-going")
+    assert {found["stage"]: found["cause"]["name"] for found in (breach(result), *result.report["later_breaches"])} == {
+        "config.rms_norm_eps": "wrong-setting",
+        "weights.model.layers.0.mlp.gate_proj.weight": "swapped-weights",
+        "weights.model.layers.0.mlp.up_proj.weight": "swapped-weights",
+        "weights.model.layers.1.mlp.down_proj.weight": "shifted-zero-point",
+    }
+
+
+def test_a_swap_in_a_graph_without_names_shows_in_its_layer(judge, seeded, tmp_path):
+    model = load(seeded("llama"))
+    mlp = model.model.layers[1].mlp
+    mlp.gate_proj.weight, mlp.up_proj.weight = mlp.up_proj.weight, mlp.gate_proj.weight
+    result = judge(
+        seeded("llama"), without_names(export(model, tmp_path / "plain"), tmp_path / "file"), "--no-diagnosis"
+    )
+    breach(result, "model.layers.1")
+    assert "matched by value" in result.stdout

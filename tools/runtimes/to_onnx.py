@@ -1,0 +1,95 @@
+"""Exports a checkpoint with either of torch's exporters, and converts the result as people do."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+import transformers
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from torch import Tensor
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        hidden = (1.0 - attention_mask[:, None, None, :].to(self.model.dtype)) * torch.finfo(self.model.dtype).min
+        return self.model(input_ids=input_ids, attention_mask=hidden).last_hidden_state
+
+
+class Decoder(Encoder):
+    """With its cache as flat inputs and outputs."""
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor, past: list[Tensor]) -> Any:  # type: ignore[override]
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+            # A traced export would otherwise take the example's cache for a constant.
+            cache.layers[layer].keys, cache.layers[layer].values = past[2 * layer : 2 * layer + 2]
+        is_later = torch.arange(past[0].shape[2] + input_ids.shape[1]) > position_ids[:, None, :, None]
+        mask = is_later.to(self.model.dtype) * torch.finfo(self.model.dtype).min
+        output = self.model(input_ids=input_ids, attention_mask=mask, position_ids=position_ids, past_key_values=cache)
+        return output.logits, *(state for layer in cache.layers for state in (layer.keys, layer.values))
+
+
+def load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return model_class.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def export(model: Any, out: Path, *, dynamo: bool = False) -> Path:
+    config, ids, anything = model.config, torch.tensor([[5, 6, 7]]), torch.export.Dim.DYNAMIC
+    wrapper: Encoder
+    arguments: tuple[Any, ...]
+    if model.can_generate():
+        states = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        past = [torch.zeros(1, heads, 2, 64, dtype=model.dtype) for _ in states]
+        wrapper, arguments = Decoder(model), (ids, torch.tensor([[2, 3, 4]]), past)
+        inputs = ["input_ids", "position_ids", *(f"past_key_values.{state}" for state in states)]
+        outputs = ["logits", *(f"present.{state}" for state in states)]
+        shapes: list[Any] = [{1: anything}, {1: anything}, [{2: anything}] * len(past)]
+    else:
+        wrapper, arguments, shapes = Encoder(model), (ids, torch.ones_like(ids)), [{1: anything}] * 2
+        inputs, outputs = ["input_ids", "attention_mask"], ["last_hidden_state"]
+    axes = {name: {2: f"{name} length"} if "." in name else {1: "tokens"} for name in (*inputs, *outputs)}
+    options: dict[str, Any] = {"dynamic_shapes": shapes} if dynamo else {"dynamic_axes": axes}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            wrapper.eval(), arguments, out, input_names=inputs, output_names=outputs, dynamo=dynamo, **options
+        )
+    return out
+
+
+def to_int8(path: Path, out: Path, **options: Any) -> Path:
+    quantize_dynamic(path, out, **{"weight_type": QuantType.QInt8, "reduce_range": True, **options})
+    return out
+
+
+def to_four_bits(path: Path, out: Path, **options: Any) -> Path:
+    quantiser = MatMulNBitsQuantizer(onnx.load(path), block_size=32, **options)
+    quantiser.process()
+    onnx.save(quantiser.model.model, out)
+    return out
+
+
+def without_names(path: Path, out: Path) -> Path:
+    """As an optimiser or an obfuscator leaves a graph: only its inputs and outputs keep their names."""
+    model = onnx.load(path)
+    graph = model.graph
+    names = {value.name: value.name for value in (*graph.input, *graph.output)} | {"": ""}
+    del graph.value_info[:]
+    for tensor in graph.initializer:
+        tensor.name = names.setdefault(tensor.name, f"v{len(names)}")
+    for at, node in enumerate(graph.node):
+        node.name = f"n{at}"
+        del node.metadata_props[:]
+        for values in (node.input, node.output):
+            values[:] = [names.setdefault(name, f"v{len(names)}") for name in values]
+    onnx.save(model, out)
+    return out
