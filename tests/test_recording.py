@@ -144,7 +144,9 @@ def test_tokens_are_judged_by_the_checkpoints_settings(judge_trace, tiny, tmp_pa
     honest = judged()
     assert_passes(honest)
     assert honest.report["trusted"] == ["input.input_ids"]
-    assert breach(judged(repetition_penalty=1.0))["stage"].endswith("tokens")
+    unpenalised = breach(judged(repetition_penalty=1.0))
+    assert unpenalised["stage"].endswith("tokens")
+    assert unpenalised["cause"]["confirmed"] and "`repetition_penalty`" in unpenalised["cause"]["detail"]
     breach(judged(lambda tokens: tokens.flip(0)), "step.1.input.input_ids")
 
 

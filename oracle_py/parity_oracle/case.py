@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .exercise import unexercised
 from .families.base import Family
 from .passes import Pass, cache_argument
 from .precision import all_in_f64
@@ -76,7 +77,9 @@ class CaseScript:
         for tap in step.taps:
             taps += [tap, *(step.cache_taps[tap.stage.index] if tap.stage.holds == Holds.LAYER else ())]
         stages = [PlannedStage(tap.stage, tap.depends, [tap.module] if tap.module else []) for tap in taps]
-        return RequestPlan(stages, Gaps(can_decode=True))
+        tokens = self.processed.inputs["input_ids"].shape[1]
+        gaps = unexercised(self.family.model.config, tokens, len(self.request.pictures))
+        return RequestPlan(stages, Gaps(unexercised=gaps, can_decode=True))
 
     def _resized_tap(self, medium: int) -> Tap:
         return Tap(Stage(Holds.RESIZED, medium), "", view=Pixels())

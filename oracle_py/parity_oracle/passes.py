@@ -19,8 +19,6 @@ from .stages import Role
 from .states import KEYS_AND_VALUES, cast_cache, is_cache, keep_history, snapshot, states_of
 from .taps import Step, Tap, selected, with_selected
 
-__all__ = ["MixedPrecision", "Offer", "Pass", "Script", "arguments_by_key", "cache_argument", "cast_cache", "snapshot"]
-
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..instrument import Forward, listening
-from ..passes import Offer, Pass, cast_cache, snapshot
+from ..passes import Offer, Pass
 from ..precision import Precision, cast_floats, computing_in, current, truth_for
 from ..session import Session
-from ..states import is_cache
+from ..states import cast_cache, is_cache, snapshot
 from ..taps import Tap, selected
 from .hypothesis import Change
 from .watcher import Entry

@@ -3,6 +3,7 @@
 from ..stages import Role
 from . import (
     attention,
+    choosing,
     features,
     layers,
     masks,
@@ -46,4 +47,6 @@ def is_in_the_model(scene: Scene) -> bool:
 def sources_for(scene: Scene) -> list[Source]:
     if scene.step < 0:
         return list(preprocessing.HYPOTHESES)
+    if scene.stage.role == Role.TOKENS:
+        return list(choosing.HYPOTHESES)
     return [*KNOWN, *GENERATED] if is_in_the_model(scene) else list(traced_inputs.HYPOTHESES)

@@ -1,7 +1,6 @@
 """Judges the ids that a port chose, by its own logits and the checkpoint's `generation_config.json`."""
 
 import copy
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,18 +21,6 @@ class Rule:
     # Settings that replace the checkpoint's.
     settings: dict[str, Any]
     sees_prompt: bool = True
-
-
-def rival_rules(model: Any) -> Iterator[tuple[str, str, Rule]]:
-    """What a port may have done instead: the name of a cause, its description, and the rule."""
-    config = model.generation_config
-    for name in ("repetition_penalty", "no_repeat_ngram_size"):
-        if (value := getattr(config, name, None)) not in (None, 0, 1):
-            yield "penalty-skips-prompt", f"`{name}` sees the new tokens only, and not the prompt", Rule({}, False)
-            yield "generation-setting", f"`{name}` is ignored; generation_config.json has {value}", Rule({name: None})
-    for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "min_length", "forced_bos_token_id"):
-        if getattr(config, name, None):
-            yield "generation-setting", f"`{name}` of generation_config.json is ignored", Rule({name: None})
 
 
 class Choices:
