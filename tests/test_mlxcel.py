@@ -25,7 +25,9 @@ def judge(parity, shared_checkpoint, tmp_path):
 def test_a_llava_capture_passes(capture, judge):
     result = judge("llava", capture("llava"), *REQUEST)
     assert_passes(result)
-    assert {"input.pixel_values", "model.vision_tower.encoder.layers.0", "lm_head", "greedy_tokens"} < set(stages(result))
+    assert {"input.pixel_values", "model.vision_tower.encoder.layers.0", "lm_head", "greedy_tokens"} < set(
+        stages(result)
+    )
 
 
 def test_a_bf16_youtu_capture_passes_and_must_repeat_itself(capture, judge):

@@ -146,7 +146,8 @@ def test_tokens_are_judged_by_the_checkpoints_settings(judge_trace, tiny, tmp_pa
     assert honest.report["trusted"] == ["input.input_ids"]
     unpenalised = breach(judged(repetition_penalty=1.0))
     assert unpenalised["stage"].endswith("tokens")
-    assert unpenalised["cause"]["confirmed"] and "`repetition_penalty`" in unpenalised["cause"]["detail"]
+    assert unpenalised["cause"]["confirmed"]
+    assert "`repetition_penalty`" in unpenalised["cause"]["detail"]
     breach(judged(lambda tokens: tokens.flip(0)), "step.1.input.input_ids")
 
 

@@ -46,7 +46,7 @@ def main(folder: str) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "model")
         write_checkpoint(model)
-        words = ["--python", environment, "--trust-remote-code", "--out", Path(scratch, "report")]
+        words: list[str | Path] = ["--python", environment, "--trust-remote-code", "--out", Path(scratch, "report")]
         code = subprocess.run([BINARY, "run", "--model", model, *words]).returncode
     if code == 0:
         print(f"Use it with: parity run --model MODEL --python {environment} --trust-remote-code")

@@ -24,12 +24,12 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: Any, dtype: torch.dtype, part: Part) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
     def __init__(self, shape: Any, dtype: torch.dtype, part: Part) -> None:
         self.part = part
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
     def whole(self) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .case import CaseScript
+from .diagnosis.hypothesis import Change
 from .diagnosis.questions import Diagnostician, Pair, Questions
-from .diagnosis.replay import Change, replay
+from .diagnosis.replay import replay
 from .routing.ledger import Counts, Settled
 from .session import Session
 from .stages import Stage

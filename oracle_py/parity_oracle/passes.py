@@ -16,7 +16,7 @@ from .instrument import Forward, Instrumented, listening
 from .precision import Precision, cast_floats, computing_in, current, is_rotary, keeping_f32_casts
 from .rounding import HALVES, Roundings, rounded
 from .stages import Role
-from .states import KEYS_AND_VALUES, cast_cache, is_cache, keep_history, snapshot, states_of
+from .states import KEYS_AND_VALUES, is_cache, keep_history, snapshot, states_of
 from .taps import Step, Tap, selected, with_selected
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")

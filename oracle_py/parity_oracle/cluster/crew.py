@@ -96,7 +96,7 @@ class Crew:
 
 
 def _joined(address: str, threads: int) -> Any:
-    options = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
         with keeping_to_this_machine():
             import ray

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import edits
 from .hypothesis import Change, Fit, Hypothesis, Rank, plain
-from .scene import Scene
+from .scene import Scene, Source
 
 # Where transformers' attention functions have these arguments, if they are not given by name.
 PLACES = {"attention_mask": 4, "scaling": 5}
@@ -106,4 +106,4 @@ def head_layout(scene: Scene) -> Iterator[Hypothesis]:
         yield Hypothesis("head-layout", detail, Change(functions={"attention": crossed}))
 
 
-HYPOTHESES = [attention_scale, gqa_order, head_layout]
+HYPOTHESES: list[Source] = [attention_scale, gqa_order, head_layout]

@@ -1,6 +1,6 @@
 """The few ways in which a hypothesis alters the model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ def stored(scene: Scene, name: str) -> Tensor:
     """A weight or a buffer by its name in the checkpoint, as the oracle reads it."""
     path, _, key = name.rpartition(".")
     module = scene.modules[path]
-    own: Tensor = dict.get(module._parameters, key, dict.get(module._buffers, key))
+    own: Any = dict.get(module._parameters, key, dict.get(module._buffers, key))
     overlay: dict[int, Tensor] = scene.script.oracle.weights.overlay
     return overlay.get(id(own), own).detach()
 
@@ -59,7 +59,7 @@ def buffer(module: Any, key: str, make: Callable[[], Tensor]) -> Iterator[None]:
         yield
 
 
-def with_tensors(scene: Scene, makers: dict[str, Callable[[], Tensor]]) -> Change:
+def with_tensors(scene: Scene, makers: Mapping[str, Callable[[], Tensor]]) -> Change:
     """By name in the checkpoint. Each tensor is made only while it is needed."""
     patches: list[Callable[[], Any]] = []
     for name, make in makers.items():

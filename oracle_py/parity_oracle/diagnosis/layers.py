@@ -10,7 +10,7 @@ from transformers.activations import ACT2CLS, get_activation
 
 from . import edits
 from .hypothesis import Change, Fit, Hypothesis, plain
-from .scene import Scene, has_weight, verb
+from .scene import Scene, Source, has_weight, verb
 
 EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 ACTIVATIONS = {
@@ -118,4 +118,4 @@ def tied_head(scene: Scene) -> Iterator[Hypothesis]:
             )
 
 
-HYPOTHESES = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind]
+HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind]

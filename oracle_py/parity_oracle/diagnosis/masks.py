@@ -13,7 +13,7 @@ from .attention import argument, attention_sets, with_argument
 from .hypothesis import Change, Hypothesis
 from .positions import rotary_positions
 from .replay import offered
-from .scene import Scene
+from .scene import Scene, Source
 
 # An additive mask hides a key with a value below this.
 HIDING = -1e4
@@ -183,4 +183,4 @@ def segments(scene: Scene) -> Iterator[Hypothesis]:
         yield Hypothesis("attention-window", detail, _bounded(paths, everything).together_with(band))
 
 
-HYPOTHESES = [segments, mask_from_positions, masks, windows]
+HYPOTHESES: list[Source] = [segments, mask_from_positions, masks, windows]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..rounding import Roundings
 from ..session import Session
-from .replay import Change, replay
+from .hypothesis import Change
+from .replay import replay
 
 
 def under_mixture(session: Session, cache_dtype: torch.dtype | None, roundings: Roundings) -> Tensor:

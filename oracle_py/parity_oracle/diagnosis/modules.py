@@ -13,7 +13,7 @@ from ..taps import selected
 from . import edits
 from .hypothesis import Change, Fit, Hypothesis, Rank
 from .replay import replay
-from .scene import Scene, alone_and_in_groups, role_of, verb
+from .scene import Scene, Source, alone_and_in_groups, role_of, verb
 from .watcher import first_tensor
 
 GAINS = (0.25, 0.5, 0.5**0.5, 2**0.5, 2.0, 4.0)
@@ -106,4 +106,4 @@ def methods(scene: Scene) -> Iterator[Hypothesis]:
         yield Hypothesis("step-skipped", detail, change, Rank.MODULE)
 
 
-HYPOTHESES = [structure, methods, gains]
+HYPOTHESES: list[Source] = [structure, methods, gains]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..passes import arguments_by_key
 from ..taps import selected
-from .replay import Change, replay
+from .hypothesis import Change
+from .replay import replay
 from .scene import Scene
 
 # By the last part of a module's path. The first that a block has wins.

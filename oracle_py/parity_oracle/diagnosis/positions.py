@@ -12,7 +12,7 @@ from torch import Tensor
 from ..precision import all_in_f64, is_rotary
 from . import edits
 from .hypothesis import Change, Fit, Hypothesis, Rank, plain
-from .scene import Scene
+from .scene import Scene, Source
 from .watcher import Call
 
 THETAS = (1e2, 1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
@@ -232,4 +232,4 @@ def other_positions(scene: Scene) -> Iterator[Hypothesis]:
             yield Hypothesis(name, detail, _with_positions(path, change))
 
 
-HYPOTHESES = [rotation, frequencies, other_positions]
+HYPOTHESES: list[Source] = [rotation, frequencies, other_positions]

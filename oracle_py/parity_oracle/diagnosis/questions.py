@@ -10,6 +10,7 @@ from ..rounding import Roundings
 from ..session import Session
 from ..wire import Endpoint, Offered, read
 from . import faint
+from .findings import Limits, Shares
 from .inquiry import Conclusion, Inquiry, Searched
 from .mixtures import under_mixture
 from .parts import materials, parts, to_dump_next
@@ -79,8 +80,8 @@ class Questions(Endpoint):
     def conclude(self, passing: list[int]) -> Conclusion:
         return self._inquiry.conclude(passing)
 
-    def shares(self, limits: faint.Limits) -> faint.Shares:
+    def shares(self, limits: Limits) -> Shares:
         entry = self._watcher.entry()
         if entry is None:
-            return faint.Shares()
+            return Shares()
         return faint.shares(self._session, self._watcher, self._memory, limits, read(self._port), entry)

@@ -15,8 +15,6 @@ from ..taps import Tap, selected
 from .hypothesis import Change
 from .watcher import Entry
 
-__all__ = ["Change", "replay"]
-
 # How many stages past the current one a replay goes to read another module's output.
 STAGES_AHEAD = 3
 

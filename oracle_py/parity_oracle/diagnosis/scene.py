@@ -1,17 +1,15 @@
 """What the current stage is made of, found by the kind of module and by watching it run."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..session import Session
-from .hypothesis import Change, Hypothesis
+from .hypothesis import Change, Fit, Hypothesis
 from .replay import replay
 from .watcher import Call, Watcher, is_within
-
-__all__ = ["Call", "Hypothesis", "Scene", "has_weight"]
 
 # With more targets than this, they are tried in groups first. With more than the second, only in groups.
 SINGLE_TARGETS, MOST_TARGETS = 10, 40
@@ -82,7 +80,7 @@ class Scene:
 
     def target_sets(self, paths: list[str]) -> Iterator[tuple[str, list[str]]]:
         """Each alone, and those with one parent, name or class: a mistake is often made in shared code."""
-        keys: list[Callable[[str], Hashable]] = [
+        keys: list[Callable[[str], object]] = [
             lambda path: path.rpartition(".")[0],
             lambda path: path.rpartition(".")[2],
             role_of,
@@ -93,13 +91,16 @@ class Scene:
             yield self.spelt(chosen), chosen
 
 
+Source = Callable[[Scene], Iterable[Hypothesis | Fit]]
+
+
 def role_of(path: str) -> str:
     """The same in every layer."""
     return re.sub(r"\.\d+", ".*", f".{path}", count=1)
 
 
-def alone_and_in_groups(paths: list[str], keys: list[Callable[[str], Hashable]]) -> list[list[str]]:
-    groups: dict[tuple[int, Hashable], list[str]] = {}
+def alone_and_in_groups(paths: list[str], keys: list[Callable[[str], object]]) -> list[list[str]]:
+    groups: dict[tuple[int, object], list[str]] = {}
     for at, key in enumerate(keys):
         for path in paths:
             groups.setdefault((at, key(path)), []).append(path)

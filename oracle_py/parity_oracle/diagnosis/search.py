@@ -1,7 +1,7 @@
 """Tries hypotheses on a stage, the likeliest first, each by one cheap run."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from .fitting import fitted
 from .hypothesis import Change, Fit, Hypothesis
 from .replay import offered, replay
-from .scene import Scene
+from .scene import Scene, Source
 from .shares import Gauge
-
-Source = Callable[[Scene], Iterable[Hypothesis | Fit]]
+from .watcher import Entry
 
 # An error of this many floors may be an honest port's, in f32 and in 16 bits.
 HONEST_FLOORS = {True: 4.0, False: 1.25}
@@ -58,7 +57,7 @@ class Search:
         # Each hypothesis that raised an exception, with what it said.
         self.failures: list[str] = []
         self._truth = offered(scene.session.offers["truth"])
-        self._entry = None
+        self._entry: Entry | None = None
         self.unchanged = self.run(Change())
         self.error = gauge.distance(self.unchanged)
         self._is_f32 = gauge.roundoff < 1e-6
@@ -67,7 +66,7 @@ class Search:
     def _take_short_cut(self) -> None:
         self._entry = self.scene.watcher.entry()
         try:
-            gap = self.gauge.floors(self.gauge.between(self.run(Change()), self.unchanged)) if self._entry else 0
+            gap = self.gauge.floors(self.gauge.between(self.run(Change()), self.unchanged)) if self._entry else 0.0
         except Exception:  # The long way gives the same answers.
             gap = torch.inf
         if not gap <= (2 if self._is_f32 else 0.01):

@@ -63,7 +63,8 @@ def _attributes(scene: Scene) -> Iterator[Setting]:
             if _is_setting(name, value) and name not in known:
                 places.setdefault((role_of(path), name, value), []).append(path)
     for (_, name, value), paths in places.items():
-        key = _config_keys(type(scene.modules[paths[0]])).get(name)
+        kind: type = type(scene.modules[paths[0]])
+        key = _config_keys(kind).get(name)
         default = _default(getattr(scene.modules[paths[0]], "config", scene.model.config), key) if key else None
         for chosen in [paths, *([path] for path in paths if len(paths) > 1)]:
             where = f" in {scene.spelt(chosen)}" if any(chosen) else ""

@@ -17,8 +17,7 @@ from . import (
     traced_inputs,
     weights,
 )
-from .scene import Scene
-from .search import Source
+from .scene import Scene, Source
 
 # Faults that ports are known to have. They come first, so that they keep their names.
 KNOWN: list[Source] = [

@@ -162,7 +162,8 @@ class TwoPrecisions(Endpoint):
 
     def call(self, method: str, message: str, tensors: list[Offered]) -> Any:
         """Questions about a stage go to the side that judges it."""
-        return (super() if method in vars(TwoPrecisions) else self._judging).call(method, message, tensors)
+        answer = super().call if method in vars(TwoPrecisions) else self._judging.call
+        return answer(method, message, tensors)
 
     def advance(self) -> Arrival | None:
         wide, narrow = self._wide.advance(), self._narrow.advance()

@@ -115,7 +115,7 @@ class Proposals:
         renamed = {name: match.path for name, match in self._matches.items()}
         turned = {match.path: list(match.order) for match in self._matches.values() if match.order}
         straight = {match.path for match in self._matches.values() if not match.order}
-        rules = self._rules | {"rename": renamed, "permute": turned}
+        rules: dict[str, dict[str, Any]] = {**self._rules, "rename": renamed, "permute": turned}
         lines = []
         for table, entries in rules.items():
             # A rule may match a name that fits in one step, if another step needs it there.
@@ -135,7 +135,7 @@ def _with_stars(entries: dict[str, Any], others: set[str], renames: bool) -> dic
     groups: dict[str, dict[str, Any]] = {}
     for name, value in entries.items():
         groups.setdefault(_pattern(name, value if renames else None), {})[name] = value
-    rules = {}
+    rules: dict[str, Any] = {}
     for pattern, members in groups.items():
         values = {json.dumps(_pattern(value, name) if renames else value) for name, value in members.items()}
         value = json.loads(next(iter(values)))

@@ -34,7 +34,7 @@ class Case:
 
 def _ids(model: Any, batch: int, length: int) -> Tensor:
     """Seeded ids that stand for no picture and end nothing."""
-    special = set()
+    special: set[int] = set()
     for config in (model.config, text_config(model.config)):
         for name, value in vars(config).items():
             if name.endswith(("_id", "_token_index")) and isinstance(value, int | list):

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::endpoint::{Endpoint, Wire};
 use super::messages::{
-    Advance, AskOutline, AskShares, AskTotals, BaselineUnder, ChooseAs, Close, Conclude, Evaluate, InF32, Inquire,
-    Materials, Parts, Search, Supply, Token,
+    Advance, AskOutline, AskShares, AskTotals, BaselineUnder, ChooseAs, Close, Conclude, Evaluate, InF32,
+    Inquire, Materials, Parts, Search, Supply, Token,
 };
 use crate::error::Result;
 use crate::host::stopwatch::Work;
