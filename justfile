@@ -72,6 +72,10 @@ calibrate *arguments: build
 sweep *arguments: build
     PYTHONPATH=python:tools python -m sweep "$@"
 
+# Score the catalogue's faults, and faults that no hypothesis was written for; --only PART picks a part
+selftest *arguments: build
+    PYTHONPATH=python:tools python -m planted "$@"
+
 # Speed and memory beside Hugging Face and other comparers; --only PART picks a part
 bench *arguments: build
     PYTHONPATH=python:tools python -m bench "$@"
@@ -91,6 +95,11 @@ check-oldest: build
     UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python pytest
     target/oldest/bin/python -m pytest tests/test_goldens.py::test_this_machines_oracle_agrees_with_the_goldens \
         tests/test_pictures.py tests/test_check.py tests/released/test_stored_files.py
+
+# Make an environment with transformers 4.57 in a folder, for modelling code of that age
+[no-cd]
+older-oracle folder: build
+    python "{{ justfile_directory() }}/tools/older_oracle.py" "$1"
 
 # Run a small task through lm-evaluation-harness, against the server on loopback
 lm-eval *arguments: build

@@ -8,6 +8,7 @@ from torch import nn
 import forked
 import honest_ports
 import sweep
+import tracing
 from helpers import PICTURES, assert_passes, breach
 
 LAYER = "model.layers.1"
@@ -234,3 +235,29 @@ def test_a_traces_plain_positions_for_m_rope_are_named(parity, shared_checkpoint
     inputs = asked(folder)
     inputs["position_ids"] = torch.arange(inputs["input_ids"].shape[1]).expand(3, 1, -1)
     assert confirmed(judge_inputs(parity, folder, tmp_path, inputs), "input.position_ids")["name"] == "position-routing"
+
+
+def test_a_wrong_cache_is_not_blamed_on_a_part_of_a_layer_that_passed(judge_trace, tiny, tmp_path):
+    """A norm that doubled its output would double the keys too."""
+    recorder = tracing.record_calls(tracing.load(tiny("llama")), tracing.prompt_and_steps(0), states=True)
+    tensors = tracing.tensors_of(recorder, tmp_path)
+    tensors["kv.1.key"] *= 2
+    cause = breach(judge_trace(tiny("llama"), tensors), "kv.1.key")["cause"]
+    assert not (cause and cause["confirmed"])
+
+
+def test_a_dropped_branch_is_not_blamed_on_the_norm_before_it(judged):
+    cause = confirmed(judged("llama", lambda layer: scale_output(layer.mlp, 0)), LAYER)
+    assert cause["detail"] == "the output of `mlp` is dropped"
+
+
+def test_a_fault_in_one_decode_row_is_not_taken_for_imprecision(judged):
+    def gelu_in_decode(layer):
+        def hook(_, args, output):
+            return nn.functional.gelu(args[0]) if output.shape[1] == 1 else output
+
+        layer.mlp.act_fn.register_forward_hook(hook)
+
+    result = judged("llama", gelu_in_decode, steps=1)
+    assert confirmed(result, f"step.1.{LAYER}")["name"] == "activation"
+    assert (breach(result)["kind"], breach(result).get("mixture")) == ("function", None)

@@ -37,7 +37,15 @@ def test_the_main_command_passes_from_any_folder_with_no_variable_set(tmp_path):
     assert (report["schema"], report["verdict"], report["first_breach"]) == (1, "pass", None)
     assert {"cpu", "contract", "port", "oracle", "checkpoint", "inputs"} <= report["provenance"].keys()
 
-    assert report["provenance"]["seconds"].keys() == {"total", "port", "oracle", "compiling", "python_start"}
+    assert report["provenance"]["seconds"].keys() == {
+        "total",
+        "port",
+        "oracle",
+        "compiling",
+        "python_start",
+        "below_floor",
+        "stages",
+    }
 
     case = next(case for case in report["cases"] if case["name"] == "multi_window")
     names = [stage["name"] for stage in case["stages"]]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .exercise import unexercised
+from .exercise import too_few_pictures
 from .families.base import Family
 from .passes import Pass, cache_argument
 from .precision import all_in_f64
@@ -77,8 +77,8 @@ class CaseScript:
         for tap in step.taps:
             taps += [tap, *(step.cache_taps[tap.stage.index] if tap.stage.holds == Holds.LAYER else ())]
         stages = [PlannedStage(tap.stage, tap.depends, [tap.module] if tap.module else []) for tap in taps]
-        tokens = self.processed.inputs["input_ids"].shape[1]
-        gaps = unexercised(self.family.model.config, tokens, len(self.request.pictures))
+        # The families refuse sliding windows and RoPE switches, so the prompt's length leaves no gap.
+        gaps = too_few_pictures(self.family.model.config, len(self.request.pictures))
         return RequestPlan(stages, Gaps(unexercised=gaps, can_decode=True))
 
     def _resized_tap(self, medium: int) -> Tap:

@@ -41,11 +41,14 @@ def takes_pictures_in_text(config: Any) -> bool:
     return isinstance(getattr(config, "image_token_id", None), int)
 
 
+def too_few_pictures(config: Any, pictures: int) -> list[str]:
+    is_gap = takes_pictures_in_text(config) and pictures < 2
+    return ["several pictures together (one picture only, or none)"] if is_gap else []
+
+
 def unexercised(config: Any, tokens: int, pictures: int) -> list[str]:
     """`tokens` is the longest sequence. The words say nothing of it, so that they are the same for any case."""
     gaps = [f"the {title} of {size} tokens (never passed)" for title, size in reaches(config).items() if tokens <= size]
     if (switch := rope_switch(config)) and tokens <= switch:
         gaps.append(f"the RoPE switch at {switch} tokens (never passed)")
-    if takes_pictures_in_text(config) and pictures < 2:
-        gaps.append("several pictures together (one picture only, or none)")
-    return gaps
+    return gaps + too_few_pictures(config, pictures)

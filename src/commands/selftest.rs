@@ -21,7 +21,9 @@ use crate::tensor::DType;
 const SCHEMA: u32 = 1;
 const LEAST_COSINE: f64 = 0.99;
 const LARGEST_LOGIT_NMSE: f64 = 0.01;
-const RULES: [&str; 4] = ["allclose", "cosine", "logit_nmse", "tokens"];
+/// As in AWS Neuron's tests. The noise floor stands for the baseline's error, which it is never below.
+const MOST_BASELINES: f64 = 1.2;
+const RULES: [&str; 5] = ["allclose", "baseline", "cosine", "logit_nmse", "tokens"];
 
 #[derive(Args, Debug)]
 pub struct SelftestArgs {
@@ -79,6 +81,10 @@ fn common_rules(report: &Report) -> BTreeMap<&'static str, bool> {
     let misshapen = report.first_breach.as_ref().is_some_and(|breach| breach.flat_index.is_none());
     let objections = [
         any(&|stage| stage.gate.as_ref().is_some_and(|gate| gate.misses > 0)),
+        any(&|stage| {
+            let errors = stage.own_error.zip(stage.noise_floor);
+            errors.is_some_and(|(own, floor)| own.0.is_nan() || own.0 > MOST_BASELINES * floor.0)
+        }),
         any(&|stage| {
             stage.id.holds.is_layer()
                 && stage.cosine.is_some_and(|cosine| cosine.0.is_nan() || cosine.0 <= LEAST_COSINE)

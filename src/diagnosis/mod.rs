@@ -78,16 +78,26 @@ impl Diagnosis<'_> {
             breach.reproducer =
                 Some(reproducer::write_tensors(self.folder, inquiry.materials()?, &judged.expected.truth)?);
         }
-        let is_plain_trace = matches!(judged.output.id.holds, Holds::Named { .. }) && !is_narrow;
-        if is_plain_trace && judged.assessment.rows.is_some() && breach.cause.is_none() {
-            breach.mixture = mixtures::fitting(&*inquiry, judged)?;
-            breach.kind = breach.mixture.as_ref().map_or(breach.kind, |_| Some(BreachKind::Precision));
-        }
-        // Every hypothesis changes the function, which has just been shown to be right.
+        // Every hypothesis changes the function, which may just have been shown to be right.
         if breach.kind == Some(BreachKind::Precision) || breach.cause.is_some() {
             return Ok(());
         }
-        self.find_cause(&*inquiry, judged, breach)
+        let is_f32_trace = matches!(judged.output.id.holds, Holds::Named { .. }) && !is_narrow;
+        let mixture = match is_f32_trace && judged.assessment.rows.is_some() {
+            true => mixtures::fitting(&*inquiry, judged)?,
+            false => None,
+        };
+        if !mixture.as_ref().is_some_and(|mixture| mixture.is_certain) {
+            self.find_cause(&*inquiry, judged, breach)?;
+        }
+        // A confirmed cause leaves only f32 rounding, so it explains more than any mixture.
+        if let Some(mixture) = mixture.filter(|_| !breach.cause.as_ref().is_some_and(|cause| cause.confirmed))
+        {
+            (breach.mixture, breach.kind) = (Some(mixture.table), Some(BreachKind::Precision));
+            breach.evidence.clear();
+            breach.cause = None;
+        }
+        Ok(())
     }
 
     /// The reference searches, and the contract decides which of its finalists hold.

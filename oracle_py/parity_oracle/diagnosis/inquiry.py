@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from .conclusion import Candidate, Cause, Verdicts
-from .replay import offered, replay
+from .replay import is_refuted_earlier, offered, replay
 from .scene import Scene
 from .search import Clock, Search, Trial
 from .shares import Gauge
@@ -102,7 +102,10 @@ class Inquiry:
 
     def conclude(self, passing: list[int]) -> Conclusion:
         verdicts = Verdicts(self._gauge, self._truth)
-        holding = verdicts.holding([self._evaluated[index] for index in passing])
+        candidates = [self._evaluated[index] for index in passing]
+        holding = verdicts.holding(
+            [one for one in candidates if not is_refuted_earlier(self.scene.session, one.hypothesis.change)]
+        )
         indexes = [index for index in passing if any(self._evaluated[index] is held for held in holding)]
         failures = list(dict.fromkeys(self._search.failures)) if self._search else []
         if failures:

@@ -70,4 +70,9 @@ def shifted_rows(scene: Scene) -> Iterator[Hypothesis]:
     yield Hypothesis(name, detail, Change(output=moved), Rank.MODULE)
 
 
-HYPOTHESES = [another_output, shifted_rows]
+def unwritten_cache(scene: Scene) -> Iterator[Hypothesis]:
+    if not scene.tap.module and not scene.port.any():
+        yield Hypothesis("cache-write-lost", "the cache holds only zeros here", Change(output=torch.zeros_like))
+
+
+HYPOTHESES = [unwritten_cache, another_output, shifted_rows]

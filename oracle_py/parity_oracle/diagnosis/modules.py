@@ -20,13 +20,16 @@ GAINS = (0.25, 0.5, 0.5**0.5, 2**0.5, 2.0, 4.0)
 
 
 def _sets(scene: Scene, paths: list[str]) -> list[list[str]]:
-    """The outermost come first: an edit of a module says all that its rivals within it have in common."""
+    """The outermost come first, and of those the latest to run.
+
+    An edit of such a module says all that its rivals within it and before it have in common.
+    """
 
     def kind(path: str) -> type:
         return type(scene.modules[path])
 
     keys: list[Callable[[str], Any]] = [role_of, lambda path: (kind(path), role_of(path.rpartition(".")[0]))]
-    return sorted(alone_and_in_groups(paths, keys), key=lambda chosen: chosen[0].count("."))
+    return sorted(alone_and_in_groups(paths, keys), key=lambda chosen: (chosen[0].count("."), -paths.index(chosen[0])))
 
 
 def _outputs(scene: Scene) -> dict[str, Tensor]:

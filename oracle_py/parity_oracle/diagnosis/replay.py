@@ -1,6 +1,7 @@
 """Runs the oracle's current stage again, with something changed."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from .watcher import Entry
 
 # How many stages past the current one a replay goes to read another module's output.
 STAGES_AHEAD = 3
+# An edit is refuted by a stage that passed, if it takes that this many times as far from the port.
+REFUTING_FACTOR = 3
 
 
 class ReachedError(BaseException):
@@ -49,6 +52,8 @@ class Replay(Pass):
         self.rerun = set(session.span) if not self.failing.module else set()
         self.goes_on = change.read_from is not None
         self._stages_past = 0
+        # The squared distance from the port, in the stages that have been judged and run again.
+        self.earlier_error = 0.0
 
     def _answer(self, offer: Offer) -> Tensor | None:
         if offer.tap.stage == self.failing.stage and not self.goes_on:
@@ -57,7 +62,11 @@ class Replay(Pass):
             self._stages_past += 1
         if self._stages_past > STAGES_AHEAD:
             raise ReachedError(None)
-        return self.supplied.get(offer.tap.stage)
+        port = self.supplied.get(offer.tap.stage)
+        if port is not None and offer.tap.module in self.rerun:
+            gap = offered(offer).double() - offered(replace(offer, tensor=port.reshape(offer.tensor.shape))).double()
+            self.earlier_error += float(gap.nan_to_num(0).square().sum())
+        return port
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outline = self.original.outlines.get(call)
@@ -121,6 +130,19 @@ class Replay(Pass):
                 stack.enter_context(patch())
             tensor = self._from_entry(entry) if entry else self._from_step_start()
         return self.change.output(tensor) if self.change.output and tensor is not None else tensor
+
+
+def is_refuted_earlier(session: Session, change: Change) -> bool:
+    """A cache is judged after its layer has passed, so an edit that would have spoilt the layer is no cause."""
+
+    def earlier_error(change: Change, is_truth: bool) -> float:
+        run = Replay(session, change, is_truth=is_truth)
+        if run.rerun:
+            run.reach()
+        return run.earlier_error
+
+    honest = max(earlier_error(Change(), is_truth) for is_truth in (True, False))
+    return earlier_error(change, is_truth=True) > REFUTING_FACTOR**2 * honest
 
 
 def replay(

@@ -123,11 +123,12 @@ impl<'m> Engine<'m> {
         }
         let spec = &self.model.spec;
         let sizes = DecoderSizes::of_prompt(spec, prepared.plan.as_ref(), buckets::rows(length), self.shape);
-        let shared = self.prompt_inputs(prepared, sizes.rows, slot)?;
         let member =
             Member { request, step: 0, rows: 0..length, place: Place { slot, offset: 0, tokens: length } };
         let mut walk = Walk::new(self.model, &self.executor, sink);
         walk.before_decoder(&member, prepared)?;
+        // After the ids have been judged, since wrong ones may not fit the features.
+        let shared = self.prompt_inputs(prepared, sizes.rows, slot)?;
         let token = walk.decoder(&[member], sizes, &shared, &mut self.cache)?[0];
 
         let next_position = prepared.positions.to_indexes().into_iter().max().unwrap_or(0) + 1;
