@@ -15,6 +15,7 @@ from .hypothesis import Change, Fit, Hypothesis, Rank, plain
 from .scene import Scene, Source
 from .watcher import Call
 
+GRID_WIDTHS = (8, 12, 14, 16, 18, 24, 32, 48, 64)
 THETAS = (1e2, 1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 
 
@@ -232,4 +233,30 @@ def other_positions(scene: Scene) -> Iterator[Hypothesis]:
             yield Hypothesis(name, detail, _with_positions(path, change))
 
 
-HYPOTHESES: list[Source] = [rotation, frequencies, other_positions]
+def _on_grid(picture: range, width: int, own: Tensor) -> Tensor:
+    """M-RoPE's positions, with a picture's tokens in rows of `width`, and the text going on after its longer side."""
+    laid, count, start = own.clone(), torch.arange(len(picture)), own[-1, 0, picture.start]
+    laid[-2:, 0, picture.start : picture.stop] = start + torch.stack([count // width, count % width])
+    side = max(width, -(-len(picture) // width))
+    laid[-3:, 0, picture.stop :] = start + side + torch.arange(own.shape[-1] - picture.stop)
+    return laid
+
+
+def other_grids(scene: Scene) -> Iterator[Hypothesis]:
+    """An export may fix the grid of its example picture, or take the height for the width."""
+    for path, positions in rotary_positions(scene).items() if scene.attentions else ():
+        if positions.ndim != 3 or len(positions) < 3 or positions.shape[1] != 1:
+            continue
+        times, rows, columns = positions[-3:, 0]
+        # All axes agree in text, and in a picture's first token.
+        spatial = ((rows != times) | (columns != times)).nonzero().flatten().tolist()
+        if not spatial or spatial[-1] - spatial[0] + 1 != len(spatial):
+            continue
+        picture = range(spatial[0] - 1, spatial[-1] + 1)
+        own = int(columns[picture[-1]] - columns[picture[0]]) + 1
+        for width in sorted({*GRID_WIDTHS, len(picture) // own} - {own}):
+            detail = f"the picture's positions are those of a grid {width} tokens wide; it is {own} wide"
+            yield Hypothesis("position-grid", detail, _with_positions(path, partial(_on_grid, picture, width)))
+
+
+HYPOTHESES: list[Source] = [rotation, frequencies, other_positions, other_grids]

@@ -66,8 +66,11 @@ class Scene:
         return len(self.span) > MOST_TARGETS
 
     def short(self, path: str) -> str:
-        """A path from the failing block on."""
-        return path.removeprefix(f"{self.tap.module}.") if self.tap.module else path
+        """A path from the failing block on. A lone module's own weight keeps the module's name."""
+        stage = self.tap.module
+        is_lone = bool(stage) and not any(self.modules[stage].children())
+        within = stage.rpartition(".")[0] if is_lone and path != stage else stage
+        return path.removeprefix(f"{within}.") if within else path
 
     def spelt(self, paths: list[str]) -> str:
         names = [f"`{self.short(path)}`" for path in paths]
