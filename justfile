@@ -43,6 +43,10 @@ recorder-only:
     cargo test --locked --no-default-features --doc
     cargo test --locked --no-default-features --test released
 
+# The tests that start a Ray cluster, on loopback
+test-ray: build
+    PARITY_TEST_RAY=1 pytest tests/test_cheaper_verdicts.py -k "two_nodes or local_cluster"
+
 # The page's tests drive Chromium.
 _browser:
     @[ -n "${CHROMIUM:-}" ] || command -v chromium >/dev/null || \

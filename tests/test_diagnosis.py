@@ -261,3 +261,17 @@ def test_a_fault_in_one_decode_row_is_not_taken_for_imprecision(judged):
     result = judged("llama", gelu_in_decode, steps=1)
     assert confirmed(result, f"step.1.{LAYER}")["name"] == "activation"
     assert (breach(result)["kind"], breach(result).get("mixture")) == ("function", None)
+
+
+def test_a_fault_that_only_tips_near_ties_is_named_in_16_bits(parity, tmp_path):
+    """The router's correction bias is kept in f32, and the port rounds it."""
+    architecture = sweep.ARCHITECTURES["deepseek_v3"].with_settings(n_routed_experts=36, num_experts_per_tok=4)
+    sweep.save_checkpoint(architecture, tmp_path / "model", seed=3)
+    port = sweep.load_port(architecture, tmp_path / "model", "bf16")
+    router = port.get_submodule(f"{LAYER}.mlp.gate")
+    router.e_score_correction_bias = 7 + 0.25 * torch.rand(36, generator=torch.Generator().manual_seed(0))
+    port.save_pretrained(tmp_path / "model")
+    router.e_score_correction_bias = router.e_score_correction_bias.bfloat16().float()
+    sweep.record(port, {"input_ids": sweep.inputs.tokens(128)}, tmp_path / "trace", steps=0)
+    cause = confirmed(parity("run", "--model", "model", "--trace", "trace"), LAYER)
+    assert cause["detail"] == "`mlp.gate.e_score_correction_bias` is rounded to bf16"

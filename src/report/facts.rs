@@ -91,7 +91,10 @@ pub fn all_remarks(report: &Report) -> Vec<String> {
     if !coverage.unexercised.is_empty() {
         remarks.push(format!("the input is too small to exercise: {}", coverage.unexercised.join("; ")));
     }
-    remarks.extend(below_the_floor(&report.below_floor));
+    // A breach's own cause may have been ruled out in the stages before it.
+    if report.first_breach.is_none() {
+        remarks.extend(below_the_floor(&report.below_floor));
+    }
     remarks
 }
 

@@ -68,7 +68,9 @@ impl Breached<'_> {
             }
             (None, Some(BreachKind::Precision)) if breach.mixture.is_some() => {
                 let mixture = breach.mixture.as_deref().unwrap_or_default();
-                format!(" It is a breach of precision. It passes with this line in a --map file: {mixture}")
+                format!(
+                    " It is a breach of precision. It passes with this line in a --map file: `{mixture}`."
+                )
             }
             (None, Some(BreachKind::Precision)) => {
                 " It is a breach of precision: in f32 the same stage passes.".into()

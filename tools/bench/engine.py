@@ -32,7 +32,11 @@ def beside_hugging_face(title: str, model: object, steps: int, folder: Path) -> 
             against = f"eager {eager:.2f} s (SDPA {sdpa:.2f} s)"
             yield at_least(f"{title} {dtype}, {part}", f"{seconds:.2f} s", against, eager / seconds, 1.5)
         eager = theirs["tokens_per_second"]
-        yield at_least(f"{title} {dtype}, decode", f"{one:.1f} tokens/s", f"eager {eager:.1f}", one / eager, 1.5)
+        what, rate = f"{title} {dtype}, decode", f"{one:.1f} tokens/s"
+        if bare := theirs.get("bare_reads_per_second"):
+            yield at_least(what, rate, f"a bare read of the weights {bare:.1f} (eager {eager:.1f})", one / bare, 0.9)
+        else:
+            yield at_least(what, rate, f"eager {eager:.1f}", one / eager, 1.5)
         yield at_least(f"{title} {dtype}, four slots", f"{four:.1f} tokens/s", "one slot", four / one, 2.5)
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import timeit
 from typing import Any
 
 import PIL.Image
@@ -33,6 +34,13 @@ def time_prompt(model: Any, inputs: Any) -> dict[str, float]:
         return {"tower": decoder_starts[0] - start, "prefill": time.perf_counter() - decoder_starts[0]}
 
 
+def time_bare_read(model: Any) -> float:
+    """How often a second the CPU can read as many bytes as a decode step does. It reads one row of the embeddings."""
+    parts = (model.get_decoder().layers, model.get_output_embeddings())
+    block = torch.ones(sum(weight.nbytes for part in parts for weight in part.parameters()) // 4)
+    return 1 / min(timeit.repeat(block.sum, number=1, repeat=5))
+
+
 @torch.no_grad()
 def main(name: str, dtype: str, picture: str, prompt: str, steps: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
@@ -44,6 +52,8 @@ def main(name: str, dtype: str, picture: str, prompt: str, steps: str, threads: 
         weight.sum()
     rates = [time_decoding(model, inputs_for(processor, prompt, None), int(steps)) for _ in range(3)]
     results: dict[str, Any] = {"tokens_per_second": max(rates)}
+    if dtype == "bf16":
+        results["bare_reads_per_second"] = time_bare_read(model)
     for attention in ("eager", "sdpa"):
         model.set_attn_implementation(attention)
         results[attention] = time_prompt(model, inputs_for(processor, prompt, picture).to(compute))

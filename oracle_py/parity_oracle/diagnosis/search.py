@@ -1,5 +1,6 @@
 """Tries hypotheses on a stage, the likeliest first, each by one cheap run."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..routing.chooser import Chooser, choosing
 from .fitting import fitted
 from .hypothesis import Change, Fit, Hypothesis
 from .replay import offered, replay
@@ -22,6 +24,8 @@ DECISIVE = 0.2
 # A second fault is looked for on top of this many first ones, if each leaves less than this part of the error.
 FIRST_FAULTS = 3
 PROMISING = 0.9
+# An edit has had no effect if it moves the error by less than this part.
+NO_EFFECT = 0.02
 
 
 @dataclass
@@ -77,6 +81,14 @@ class Search:
         dtype = torch.float32 if self._truth.dtype == torch.float64 else None
         return replay(self.scene.session, change, is_truth=dtype is None, dtype=dtype, entry=self._entry)
 
+    def _distance(self, change: Change, error: float) -> float:
+        """A replay keeps the routers' near-ties as they were, which hides an edit that only tips those."""
+        distance = self.gauge.distance(self.run(change))
+        if self.scene.session.routing.open and math.isclose(distance, error, rel_tol=NO_EFFECT):
+            with choosing(Chooser()):
+                return min(distance, self.gauge.distance(self.run(change)))
+        return distance
+
     def is_honest(self, distance: float) -> bool:
         return distance == 0 if self.gauge.is_exact else distance <= HONEST_FLOORS[self._is_f32]
 
@@ -105,7 +117,7 @@ class Search:
 
         def attempt(idea: Hypothesis | Fit) -> None:
             hypothesis = self._settled(idea, under, unchanged)
-            distance = self.gauge.distance(self.run(under.together_with(hypothesis.change))) if hypothesis else error
+            distance = self._distance(under.together_with(hypothesis.change), error) if hypothesis else error
             if hypothesis and distance < error:
                 trials.append(Trial(hypothesis, distance))
 
