@@ -42,6 +42,45 @@ def test_fast_leaves_out_total_error_until_a_stage_is_near_a_limit(parity, tmp_p
     assert stages(fast)["model.layers.1"] == stages(full)["model.layers.1"]
 
 
+def glanced(result):
+    return any("left out the f64 truth" in note for note in result.report["notes"])
+
+
+def in_eager(port):
+    """So that it rounds otherwise than the fused run that `--fast` looks at first."""
+    port.set_attn_implementation("eager")
+    port.model.layers[1].mlp.register_forward_hook(lambda _, args, own: own / 3 * 3)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "f32"), ("mixtral", "f32"), ("llama", "bf16")])
+def test_fast_passes_a_clear_f32_trace_without_a_truth(parity, tmp_path, name, dtype):
+    words = trace_of(name, tmp_path, dtype, in_eager)
+    fast = parity(*words, "--fast")
+    assert_passes(fast)
+    assert glanced(fast) == (dtype == "f32")
+    assert list(stages(fast)) == list(stages(parity(*words)))
+    assert fast.report["below_floor"]["ruled_out"]
+
+
+def faint_gain(port):
+    port.model.layers[1].mlp.register_forward_hook(lambda _, args, own: own * (1 + 3e-6))
+
+
+def faint_epsilon(port):
+    port.model.layers[1].post_attention_layernorm.variance_epsilon = 1e-5
+
+
+@pytest.mark.parametrize("fault", [faint_gain, faint_epsilon])
+def test_fast_finds_a_fault_below_the_floor(parity, tmp_path, fault):
+    # A long sum raises the least floor, so that neither fault comes near a limit.
+    words = trace_of("llama", tmp_path, edit=fault, intermediate_size=8192)
+    assert_passes(parity(*words, "--no-below-floor"))
+    assert glanced(parity(*words, "--no-below-floor", "--fast"))
+    fast = parity(*words, "--fast")
+    assert not glanced(fast)
+    assert breach(fast, "model.layers.1")["cause"] == breach(parity(*words))["cause"]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
 def test_a_missing_device_is_the_environments_failure(parity, tmp_path):
     assert_refused(parity(*trace_of("llama", tmp_path), "--oracle-device", "cuda"), "no CUDA device", code=3)

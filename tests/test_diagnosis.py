@@ -1,5 +1,7 @@
 """Causes that come from the model, and faults below the floor. Each port is transformers with one thing changed."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -244,6 +246,13 @@ def test_a_wrong_cache_is_not_blamed_on_a_part_of_a_layer_that_passed(judge_trac
     tensors["kv.1.key"] *= 2
     cause = breach(judge_trace(tiny("llama"), tensors), "kv.1.key")["cause"]
     assert not (cause and cause["confirmed"])
+
+
+def test_a_loosely_fitted_gain_is_not_given_as_one_number(judged):
+    """A norm follows this attention, so its gain shows only through the epsilon."""
+    detail = confirmed(judged("olmo2", lambda layer: scale_output(layer.self_attn.v_proj, 0.7085)))["detail"]
+    low, high = map(float, re.search(r"between ([\d.]+) and ([\d.]+)", detail).groups())
+    assert low <= 0.7085 <= high
 
 
 def test_a_dropped_branch_is_not_blamed_on_the_norm_before_it(judged):

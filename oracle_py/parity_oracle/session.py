@@ -27,6 +27,8 @@ class Passes:
     on_demand: bool = False
     # Whether the chained passes may use fused attention, since they gate nothing.
     fused: bool = False
+    # Whether one f32 run is all that there is, as both the truth and the baseline.
+    glance: bool = False
     # What the truth and the baseline need not compute.
     hollow: Hollow | None = None
 
@@ -83,6 +85,7 @@ class Session:
     def __init__(self, script: Script, dtype: torch.dtype, extras: Passes, mixed: MixedPrecision | None = None) -> None:
         self.script = script
         self.dtype = dtype
+        self.is_glance = extras.glance
         self.mixed = mixed or MixedPrecision()
         # This step's port tensors, for a replay.
         self.supplied: dict[Stage, Tensor] = {}
@@ -100,7 +103,9 @@ class Session:
                 mixed = replace(self.mixed, roundings=Roundings())
             return Paused(lambda answer: Pass(script, precision, answer, is_truth=is_truth, mixed=mixed), takes_port)
 
-        judging = {"truth": truth, "baseline": own}
+        judging = (
+            {"truth": replace(own, port=dtype, fused=True)} if extras.glance else {"truth": truth, "baseline": own}
+        )
         self.passes = {name: paused(replace(judging[name], hollow=extras.hollow), True) for name in judging}
         chained = replace(own, fused=extras.fused)
         optional = {"chained": chained, "chained_truth": truth, "unquantised": replace(chained, original_weights=True)}
@@ -109,7 +114,8 @@ class Session:
         self._stages_behind = 0
         self.passes |= {} if extras.on_demand else wanted
         self.routing = Ledger()
-        self.passes["truth"].chooser, self.passes["baseline"].chooser = self.routing.truth, self.routing.baseline
+        for name in judging:
+            self.passes[name].chooser = getattr(self.routing, name)
 
     def advance(self) -> dict[str, Offer]:
         """Every pass's next stage. Empty when the script has ended."""
@@ -129,6 +135,7 @@ class Session:
         self.offers = {name: offer for name, offer in offers.items() if offer}
         if self.offers:
             truth = self.offers["truth"]
+            self.offers.setdefault("baseline", truth)
             self.span = truth.span if truth.tap.module else truth.span or self.span
         return self.offers
 

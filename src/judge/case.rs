@@ -32,6 +32,8 @@ struct RequestState<'a> {
 pub struct Ended {
     pub has_breach: bool,
     pub has_decoded: bool,
+    /// Whether a glance was not enough.
+    pub is_in_doubt: bool,
 }
 
 pub struct CaseJudge<'a> {
@@ -233,7 +235,12 @@ impl<'a> CaseJudge<'a> {
         if let Some(expectations) = self.requests[output.id.request].expectations.as_deref()
             && self.settings.below_floor
         {
-            faint::test(&mut assessment, expected, expectations, self.settings.events)?;
+            self.ended.is_in_doubt |=
+                faint::test(&mut assessment, expected, expectations, self.settings.events)?;
+        }
+        if self.settings.is_glance {
+            self.ended.is_in_doubt |=
+                assessment.report.status != Status::Pass || assessment.is_near_a_limit();
         }
         if let Some(expectations) = self.requests[output.id.request].expectations.as_deref()
             && expected.chained.is_none()
@@ -305,6 +312,9 @@ impl StageSink for CaseJudge<'_> {
             None => None,
         };
         let assessment = self.assess(&output, &expected, choices, &depends)?;
+        if self.ended.is_in_doubt {
+            return Err(Halt::Stopped);
+        }
         self.remember(&output, &expected, &assessment);
 
         let is_first = self.is_run_clean && !self.ended.has_breach;

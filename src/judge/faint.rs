@@ -7,19 +7,19 @@ use crate::error::Result;
 use crate::host::stopwatch::Work;
 use crate::plan::{BreachKind, Event, Events, Expectations, Expected, Status};
 
-/// Fails a stage that has passed if a fault shows in it all the same.
+/// Fails a stage that has passed if a fault shows in it all the same. True if a glance could not tell.
 pub fn test(
     assessment: &mut Assessment,
     expected: &Expected,
     expectations: &dyn Expectations,
     events: &dyn Events,
-) -> Result<()> {
+) -> Result<bool> {
     let has_error = assessment.report.own_error.is_some_and(|error| error.0 > 0.0);
     if assessment.report.status != Status::Pass || assessment.rows.is_none() || !has_error {
-        return Ok(());
+        return Ok(false);
     }
     let _timing = Work::BelowFloor.start();
-    let Some(inquiry) = expectations.inquire(&assessment.actual)? else { return Ok(()) };
+    let Some(inquiry) = expectations.inquire(&assessment.actual)? else { return Ok(false) };
     let shares = inquiry.shares(CONTRACT.shares)?;
     shares.notes.into_iter().for_each(|note| events.send(Event::Note(note)));
     events.send(Event::BelowFloor(shares.tested));
@@ -33,5 +33,5 @@ pub fn test(
             (breach.kind, breach.cause) = (Some(BreachKind::Function), Some(found.cause));
         }
     }
-    Ok(())
+    Ok(shares.is_in_doubt)
 }

@@ -9,6 +9,7 @@ pub mod contract;
 mod coverage;
 mod detail;
 mod faint;
+mod glance;
 mod keeper;
 pub mod metrics;
 mod noise;
@@ -55,6 +56,8 @@ pub struct Settings<'a> {
     pub fixed_limit: Option<FixedLimit>,
     /// Test the stages that pass for faults smaller than rounding.
     pub below_floor: bool,
+    /// Give up at the first stage that is not a clear pass.
+    pub is_glance: bool,
     /// For ports that generate.
     pub vocabulary: Option<&'a dyn Vocabulary>,
     /// Adds a diagnosis to a breach.
@@ -73,6 +76,7 @@ impl<'a> Settings<'a> {
             keep_tensors: false,
             fixed_limit: None,
             below_floor: false,
+            is_glance: false,
             vocabulary: None,
             explain: None,
             folder: None,
@@ -90,7 +94,10 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
 
     let (mut has_breach, mut has_decoded) = (false, false);
     for plan in &plans {
-        let ended = CaseJudge::new(plan, reference, settings, !has_breach)?.judge(port)?;
+        let ended = match glance::pass(plan, port, reference, settings)? {
+            Some(ended) => ended,
+            None => CaseJudge::new(plan, reference, settings, !has_breach)?.judge(port)?,
+        };
         has_breach |= ended.has_breach;
         if ended.has_decoded && !std::mem::replace(&mut has_decoded, true) {
             events.send(Event::Coverage(coverage::of(&plans, true)));

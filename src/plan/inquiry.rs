@@ -72,6 +72,8 @@ pub struct ShareLimits {
 #[derive(Deserialize)]
 pub struct Shares {
     pub found: Option<FaintFault>,
+    /// Whether a fault is suspected, and the reference has no truth to test it by.
+    pub is_in_doubt: bool,
     pub tested: BelowFloor,
     /// The tests that could not be run.
     pub notes: Vec<String>,

@@ -86,6 +86,11 @@ pub trait Reference {
     fn plans(&self) -> Result<Vec<Plan>>;
     fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>>;
 
+    /// A cheaper reference for this case, whose truth is also its baseline. The port may be run twice then.
+    fn at_a_glance(&self, _plan: &Plan) -> Option<Box<dyn Reference + '_>> {
+        None
+    }
+
     /// What it noticed while its cases were judged.
     fn notes(&self) -> Result<Vec<String>> {
         Ok(Vec::new())

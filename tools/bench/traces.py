@@ -28,10 +28,10 @@ def smolvlm(folder: Path, name: str) -> dict[str, float]:
     inputs = dict(processor(text=text, images=[PIL.Image.open(picture(folder, 512, 512))], return_tensors="pt"))
     load = transformers.AutoModelForImageTextToText.from_pretrained
     sweep.record(load(name, dtype=torch.bfloat16), inputs, folder / "bf16.safetensors", steps=0)
-    model = load(name, dtype=torch.float32)
+    # With fused attention the trace would be bit for bit what `--fast` computes, and need no further test.
+    model = load(name, dtype=torch.float32, attn_implementation="eager")
     sweep.record(model, inputs, folder / "f32.safetensors", steps=0)
     save_file({"input.unknown": torch.zeros(1), "lm_head": torch.rand(9)}, folder / "unfit.safetensors")
-    model.set_attn_implementation("eager")
     start = time.process_time()
     with torch.no_grad():
         model(**inputs)

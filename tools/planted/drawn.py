@@ -25,7 +25,8 @@ def _pick(chance: random.Random, members: Members, suits: Callable[[Any], bool])
 
 
 def _is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear)
+    """A router may be a subclass that returns more than a product."""
+    return type(module) is nn.Linear
 
 
 def _is_norm(module: Any) -> bool:
@@ -66,7 +67,9 @@ def constant_weight(chance: random.Random, members: Members) -> Planted:
     name, weight = chance.choice([(name, own) for name, own in vectors if own is not None and own.ndim == 1])
     value = chance.choice([0, 1])
     weight.fill_(value)
-    return Planted(f"{name} is {value}", f"({_place(name)}).*(zeros|ones|missing|dropped|skipped)|leaves out")
+    # A branch that is fed zeros gives zeros, so it is then true that its output is dropped.
+    others = "leaves out" if value else "leaves out|^module-dropped"
+    return Planted(f"{name} is {value}", f"({_place(name)}).*(zeros|ones|missing|dropped|skipped)|{others}")
 
 
 def reordered(chance: random.Random, members: Members) -> Planted:

@@ -31,6 +31,8 @@ from .watcher import Entry, Watcher
 STAGES_PER_RUN = 4
 # A trace's stages with fewer elements than this cost next to nothing, and get this many more runs.
 SMALL_STAGE, SPARE_RUNS = 1 << 13, 8
+# A glance takes a fault's direction from f32 if that is this many times as large as the port's error.
+CLEAR_OF_ROUNDING = 5
 # The wrong gain that a passing report speaks of.
 STATED_GAIN = 0.01
 # A wrong gain must move the stage by this many floors, and in one row it may stray by this part of the least gain.
@@ -81,6 +83,11 @@ class StageTests:
 
     def _is_faithful(self) -> bool:
         return self._gauge.floors(self._direction(Change())) < 0.01
+
+    def _can_test(self) -> bool:
+        """A glance has no truth, so it hands a suspicion on to the full work."""
+        self.result.is_in_doubt = self._scene.session.is_glance
+        return not self.result.is_in_doubt and self._is_faithful()
 
     def _runs_alone(self) -> bool:
         """Checked once for each list of layers. Only a cache is rebuilt, so without one nothing can differ."""
@@ -137,16 +144,26 @@ class StageTests:
                 memory.spare_runs -= 1
                 yield probe
 
+    def _first_share(self, change: Change) -> Share:
+        session, gauge, direction = self._scene.session, self._gauge, self._direction(change)
+        if not session.is_glance or direction.norm() >= CLEAR_OF_ROUNDING * self._error.norm():
+            return gauge.share(self._error, direction)
+        # In f32 so faint a direction is mostly rounding, so this one module runs in f64 after all.
+        changed, truth = (
+            replay(session, one, is_truth=True, dtype=torch.float32, entry=self._entry) for one in (change, Change())
+        )
+        return gauge.share(gauge.between(gauge.port, truth), gauge.between(changed, truth))
+
     def _look(self, probe: Probe) -> Finding | None:
         key, limits = self._key(probe.label), self._limits
         # A module that runs otherwise alone would seem to rule out everything.
         if not self._runs_alone():
             return None
-        share = self._gauge.share(self._error, self._direction(probe.variants[0].change))
+        share = self._first_share(probe.variants[0].change)
         self._memory.looks[key] += share
         is_large = [one for one in (share, self._memory.looks[key]) if abs(one.value) > SUSPICION * limits.misfit]
         finding = None
-        if any(limits.suspects(one) for one in is_large) and self._is_faithful():
+        if any(limits.suspects(one) for one in is_large) and self._can_test():
             finding = self._test(probe, self._memory.exact[key])
         self._note(probe.variants[0].name, probe.label, limits.rules_out(share))
         return finding
@@ -209,7 +226,7 @@ class StageTests:
             label = f"the output of `{path.rpartition('.')[2]}` {STATED_GAIN:.0%} too large or too small"
             if path != self._entry.path:
                 self._note("module-gain", label, all(map(limits.rules_out, stated)))
-        if not is_suspected or not self._is_faithful():
+        if not is_suspected or not self._can_test():
             return None
         paths = dict.fromkeys([*branches, self._entry.path])
         findings = [finding for path in paths if (finding := self._test_gain(path))]
@@ -276,4 +293,4 @@ def shares(session: Session, watcher: Watcher, memory: Memory, limits: Limits, p
     except Exception as error:  # The stage has met the contract, whatever becomes of a further test.
         note = f"`{entry.path}` could not be tested for faults below the floor ({type(error).__name__}: {error})"
         is_first, memory.has_failed = not memory.has_failed, True
-        return Shares(notes=[note] if is_first else [])
+        return Shares(notes=[note] if is_first else [], is_in_doubt=session.is_glance)

@@ -55,3 +55,4 @@ class Shares:
     found: FaintFault | None = None
     tested: BelowFloor = field(default_factory=BelowFloor)
     notes: list[str] = field(default_factory=list)
+    is_in_doubt: bool = False

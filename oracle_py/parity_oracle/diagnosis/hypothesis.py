@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -95,6 +95,8 @@ class Fit:
     # The rank with an odd number. In one row, any gain on a norm is also some epsilon.
     odd_rank: Rank = Rank.ODD
     spell: Callable[[float], str] | None = None
+    # Whether odd numbers are so common that a likely one may fit by chance.
+    is_often_odd: bool = False
 
     def at(self, value: float) -> Hypothesis:
         return Hypothesis(self.name, self.sentence((self.spell or plain)(value)), self.change(value), self.rank, self)
@@ -102,6 +104,10 @@ class Fit:
     def within(self, best: float, low: float, high: float) -> Hypothesis:
         """Names one number only if no other likely one fits as well."""
         likely = {f"{value:.6g}": value for value in self.likely if low <= value <= high}
+        between = f"between {_bound(low, high - low, math.floor)} and {_bound(high, high - low, math.ceil)}"
+        if len(likely) == 1 and self.is_often_odd and high - low > 0.002 * abs(best):
+            (value,) = likely.values()
+            return replace(self.at(value), detail=self.sentence(f"{plain(value)} (or else {between})"))
         if len(likely) == 1:
             return self.at(*likely.values())
         roundest = next((near for digits in range(1, 17) if low <= (near := _rounded(best, digits)) <= high), best)
@@ -113,7 +119,7 @@ class Fit:
         elif self.step and low < high / 2:
             words = f"at most {_bound(high, high, math.ceil)}"
         else:
-            words = f"between {_bound(low, high - low, math.floor)} and {_bound(high, high - low, math.ceil)}"
+            words = between
         rank = self.rank if likely else self.odd_rank
         return Hypothesis(self.name, self.sentence(words), self.change(best), rank, self, is_odd=not likely)
 
@@ -123,7 +129,7 @@ def _rounded(number: float, digits: int) -> float:
 
 
 def _bound(number: float, width: float, outwards: Callable[[float], int]) -> str:
-    unit = 10.0 ** math.floor(math.log10(width / 2))
+    unit = 10.0 ** math.floor(math.log10(max(width / 2, 1e-300)))
     return plain(outwards(number / unit) * unit)
 
 

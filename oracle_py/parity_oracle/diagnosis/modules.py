@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..precision import is_rotary
 from ..taps import selected
@@ -34,7 +34,9 @@ def _sets(scene: Scene, paths: list[str]) -> list[list[str]]:
 
 def _outputs(scene: Scene) -> dict[str, Tensor]:
     ran = [path for path in scene.span if path and path in scene.calls and not is_rotary(scene.modules[path])]
-    outputs = {path: selected(scene.calls[path].output, "output") for path in ran}
+    # A port has no such modules, so what they hand on is spoken of by the module that made it.
+    working = [path for path in ran if not isinstance(scene.modules[path], nn.Dropout | nn.Identity)]
+    outputs = {path: selected(scene.calls[path].output, "output") for path in working}
     return {path: own for path, own in outputs.items() if own is not None and own.is_floating_point()}
 
 
@@ -67,7 +69,9 @@ def gain_fit(scene: Scene, paths: list[str], likely: list[float] | None = None) 
         return f"the output of {scene.spelt(paths)} is scaled: it is {factor} times the reference's"
 
     change = partial(edits.gain, paths)
-    return Fit("module-gain", 1.0, change, sentence, likely or (), rank=Rank.MODULE, odd_rank=Rank.MODULE)
+    return Fit(
+        "module-gain", 1.0, change, sentence, likely or (), rank=Rank.MODULE, odd_rank=Rank.MODULE, is_often_odd=True
+    )
 
 
 def gains(scene: Scene) -> Iterator[Fit]:

@@ -135,10 +135,11 @@ class Gauge:
             return Share()
         rest = torch.add(error, direction, alpha=-along / energy)
         products = (without_habits(rest) if habits else rest).mul_(probe)
-        by_row = probe.square().sum(1)
+        # In units of f32's rounding, a wide row's energy squared is beyond f32's range.
+        by_row = probe.square().sum(1).double()
         total, concentration = float(by_row.sum()), dot(by_row, by_row)
         row_noise = self.noise**2 / self._real_rows
         few_rows = CHANCE_COSINE**2 * row_noise * total * min(1.0, FEW_ROWS * concentration / total**2)
-        scatters = [float(products.sum(axis).square().sum()) for axis in (0, 1)]
+        scatters = [float(products.sum(axis).double().square().sum()) for axis in (0, 1)]
         variance = max(*scatters, few_rows, total * row_noise / self._width) + row_scatter**2 * concentration
         return Share(along, dot(self.baseline_error, probe), energy, variance, habit)

@@ -126,6 +126,7 @@ class Trace(Endpoint):
                 f"{len(self._narrow)} tensors, such as {next(iter(self._narrow))}, are stored in 16 bits, "
                 f"so they and the stages computed from them have 16-bit floors ({len(self._touched)} in all)"
             )
+        found.is_all_f32 = self._dtype == torch.float32 and not self._touched and self._mixed == MixedPrecision()
         return found
 
     def _dtype_with_wide_residuals(self) -> torch.dtype | None:

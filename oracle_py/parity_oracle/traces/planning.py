@@ -32,6 +32,7 @@ class Surveyed:
     proposed_map: str | None = None
     # The library whose resize the trace's pixels match.
     backend: str | None = None
+    is_all_f32: bool = False
 
 
 class Planner:

@@ -80,7 +80,7 @@ pub struct RunArgs {
     /// Do not test the stages that pass for faults smaller than rounding
     #[arg(long)]
     pub no_below_floor: bool,
-    /// Leave out total error, which decides nothing, except where a stage is near a limit
+    /// Leave out the work that does not decide the verdict, except where a stage is near a limit
     #[arg(long, conflicts_with_all = ["atol", "rtol", "golden"])]
     pub fast: bool,
     /// Where the oracle multiplies [default: cpu]

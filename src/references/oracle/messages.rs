@@ -157,6 +157,8 @@ pub struct Passes {
     pub on_demand: bool,
     /// Whether the chained runs may use fused attention, since they gate nothing.
     pub fused: bool,
+    /// Whether one f32 run is all that there is, as both the truth and the baseline.
+    pub glance: bool,
 }
 
 #[derive(Serialize)]
@@ -239,6 +241,7 @@ pub struct Surveyed {
     pub proposed_map: Option<String>,
     /// The library whose resize the trace's pixels match.
     pub backend: Option<String>,
+    pub is_all_f32: bool,
 }
 
 #[derive(Serialize)]

@@ -10,9 +10,14 @@ use crate::plan::{Event, Events, Expectations, Plan, Reference, RequestId, Trace
 
 pub struct TraceOracle {
     plans: Vec<Plan>,
-    traces: Vec<Endpoint>,
+    traces: Vec<Trace>,
     passes: Passes,
     _model: ModelOracle,
+}
+
+struct Trace {
+    endpoint: Endpoint,
+    is_all_f32: bool,
 }
 
 impl TraceOracle {
@@ -44,9 +49,13 @@ impl TraceOracle {
                 events.send(Event::Backdrop { case: index, backdrop });
             }
             plans.push(Plan::single(index, &case.name, surveyed.plan));
-            traces.push(trace);
+            traces.push(Trace { endpoint: trace, is_all_f32: surveyed.is_all_f32 });
         }
         Ok(Self { plans, traces, passes, _model: model })
+    }
+
+    fn open_with(&self, plan: &Plan, passes: Passes) -> Result<Box<dyn Expectations + '_>> {
+        Ok(Box::new(Lockstep(self.traces[plan.case].endpoint.open(&OpenTrace { passes })?)))
     }
 }
 
@@ -56,6 +65,24 @@ impl Reference for TraceOracle {
     }
 
     fn open(&self, plan: &Plan, _: RequestId) -> Result<Box<dyn Expectations + '_>> {
-        Ok(Box::new(Lockstep(self.traces[plan.case].open(&OpenTrace { passes: self.passes })?)))
+        self.open_with(plan, self.passes)
+    }
+
+    fn at_a_glance(&self, plan: &Plan) -> Option<Box<dyn Reference + '_>> {
+        // A 16-bit floor has to be measured: the least noise is far below it.
+        let can_glance = self.passes.on_demand && self.traces[plan.case].is_all_f32;
+        can_glance.then(|| Box::new(Glance(self)) as _)
+    }
+}
+
+struct Glance<'a>(&'a TraceOracle);
+
+impl Reference for Glance<'_> {
+    fn plans(&self) -> Result<Vec<Plan>> {
+        self.0.plans()
+    }
+
+    fn open(&self, plan: &Plan, _: RequestId) -> Result<Box<dyn Expectations + '_>> {
+        self.0.open_with(plan, Passes { glance: true, ..Passes::default() })
     }
 }
