@@ -3,28 +3,33 @@
 import argparse
 import sys
 from functools import partial
+from pathlib import Path
 
 from sweep import ARCHITECTURES, DTYPES
 
-from . import catalogue, drawn
+from . import catalogue, drawn, published
 from .fault import Plant
 from .scoring import COLUMNS, score, smallest_gain
 from .written import WRITTEN
+
+PARTS = ["catalogue", "published", "drawn", "written", "smallest"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev selftest", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="may be repeated [default: f32]")
-    parser.add_argument("--only", action="append", choices=["catalogue", "drawn", "written", "smallest"])
+    parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--family", action="append", default=[], help="limits the catalogue; may be repeated")
+    parser.add_argument("--picture", type=Path, default=published.PICTURE, help="what SmolVLM is shown")
     options = parser.parse_args()
-    parts = options.only or ["catalogue", "drawn", "written", "smallest"]
+    parts = options.only or PARTS
     kinds: dict[str, list[tuple[str, Plant]]] = {
         "drawn": [(name, partial(drawn.draw, options.seed + at)) for at, name in enumerate(ARCHITECTURES)],
         "written": [(fault.architecture, fault) for fault in WRITTEN],
     }
     is_right = "catalogue" not in parts or catalogue.is_right(options.family)
+    is_right &= "published" not in parts or published.are_right(options.picture)
     rows = {
         (kind, dtype): score(kind, faults, options.seed, dtype)
         for kind, faults in kinds.items()

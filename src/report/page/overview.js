@@ -58,7 +58,8 @@ function overview() {
     listed("Not covered", report.uncovered),
     listed("Taken on trust", report.trusted) || (places.length > 0 && figure("Taken on trust", make("p", {}, "Nothing."))),
     listed("The input is too small to exercise", report.unexercised),
-    listed("Ruled out below the noise floor", report.below_floor?.ruled_out, fault),
+    // A breach's own cause may have been ruled out in the stages before it.
+    !report.first_breach && listed("Ruled out below the noise floor", report.below_floor?.ruled_out, fault),
     listed("Too small to test on this input", report.below_floor?.too_small, fault),
     listed("Listed as known", report.standing?.known_breaches, knownBreach));
 }
