@@ -13,6 +13,7 @@ from transformers import cache_utils
 from .attention import defer_masks, in_linear_memory
 from .precision import active, computing_in
 from .routing.chooser import run_as
+from .states import ModuleStates
 from .weights import Weights
 
 Forward = Callable[..., Any]
@@ -84,6 +85,11 @@ class Instrumented:
         self.weights = Weights(model)
         defer_masks()
         self.modules: dict[str, Any] = dict(model.named_modules())
+        for module in self.modules.values():
+            # Where layers differ in a setting, transformers would refuse to say the usual value.
+            if getattr(getattr(module, "config", None), "is_heterogeneous", False):
+                module.config.allow_global_per_layer_attribute_access = True
+        self.states = ModuleStates(self.modules.values())
         # Wrapping `forward` puts the listener inside every hook, so that transformers' own hooks,
         # which gather hidden states, see the substituted tensor too.
         for path, module in self.modules.items():

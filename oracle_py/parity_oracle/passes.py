@@ -16,10 +16,8 @@ from .instrument import Forward, Instrumented, listening
 from .precision import Precision, cast_floats, computing_in, current, is_rotary, keeping_f32_casts
 from .rounding import HALVES, Roundings, rounded
 from .stages import Role
-from .states import KEYS_AND_VALUES, is_cache, keep_history, snapshot, states_of
+from .states import CACHE_NAMES, KEYS_AND_VALUES, is_cache, keep_history, snapshot, states_of
 from .taps import Step, Tap, selected, with_selected
-
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
@@ -62,7 +60,9 @@ class Script(Protocol):
 
 def cache_argument(model: Any) -> str | None:
     parameters = inspect.signature(model.forward).parameters
-    return next((name for name in CACHE_NAMES if name in parameters), None)
+    # A robot's policy has a `state` too, which is an input like any other.
+    is_input = "state" in parameters and "list" not in str(parameters["state"].annotation).lower()
+    return next((name for name in CACHE_NAMES if name in parameters and not (is_input and name == "state")), None)
 
 
 def returned_cache(output: Any) -> Any:
@@ -103,7 +103,7 @@ class Pass:
         self.step_index = -1
         self.step_start: dict[str, Any] = {}
         # The outputs of this step's tapped modules, less the tapped tensor: a replay need not run them.
-        self.outlines: dict[tuple[str, int], tuple[Any, torch.Size]] = {}
+        self.outlines: dict[tuple[str, int], tuple[Any, Tensor]] = {}
         self._taps: dict[tuple[str, int], list[Tap]] = {}
         self._cache_taps: dict[int, list[Tap]] = {}
         self._calls: Counter[str] = Counter()
@@ -136,13 +136,16 @@ class Pass:
         }
         self._cache, self._stamps, self._keeps_history = None, {}, step.keeps_history
         self._watch_cache(carried.get("cache"))
+        self.script.oracle.states.write(carried.get("states", {}))
         for tap, own in step.before:
             self.offer(tap, own)
         with computing_in(self.precision), listening(self):
             output = step.call(inputs) if step.call else self.script.oracle.model(**inputs)
         for tap, own in step.after:
             self.offer(tap, own)
-        return {**step.carried, "cache": returned_cache(output)}
+        # A model may fill a cache and not return it.
+        cache = self._cache if (returned := returned_cache(output)) is None else returned
+        return {**step.carried, "cache": cache, "states": self.script.oracle.states.read()}
 
     def offer(self, tap: Tap, own: Tensor) -> Tensor:
         """Returns the tensor to go on with."""
@@ -157,7 +160,10 @@ class Pass:
         offer.is_quantised, self._is_quantised = self._is_quantised, False
         self.span, self._narrowest = [], self.precision.dtype
         self._last_dtype = offer.dtype
+        # Other passes run while this one waits for its answer.
+        states = self.script.oracle.states.read()
         port = self.answer(offer)
+        self.script.oracle.states.write(states)
         return own if port is None or not tap.substitute else self.restored(tap, own, port)
 
     def _is_state(self, tap: Tap) -> bool:
@@ -176,7 +182,7 @@ class Pass:
         call = (path, self._calls[path])
         self._calls[path] += 1
         taps = self._taps.get(call, ())
-        if self._cache is None and (self._cache_taps or self._keeps_history):
+        if self._cache is None:
             self._watch_cache(next(filter(is_cache, (*args, *kwargs.values())), None))
         if taps and path:
             self._offer_cached()
@@ -209,10 +215,12 @@ class Pass:
 
     def _keep_outline(self, call: tuple[str, int], tap: Tap, output: Any, own: Tensor) -> None:
         if tap.select == "output" and tap.substitute and own.is_floating_point():
+            # The port's tensor replaces all but the padding, which a convolution or a Fourier layer still reads.
+            blank = own.new_zeros(()).expand(own.shape) if tap.view.masked_rows(own) is None else own
             if isinstance(output, Tensor):
-                self.outlines[call] = (None, own.shape)
+                self.outlines[call] = (None, blank)
             elif type(output) is tuple and output[0] is own and all(rest is None for rest in output[1:]):
-                self.outlines[call] = ((None,) * (len(output) - 1), own.shape)
+                self.outlines[call] = ((None,) * (len(output) - 1), blank)
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.script.oracle.modules[call[0]]

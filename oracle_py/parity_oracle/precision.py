@@ -70,6 +70,9 @@ def _in_f64(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
     function = Tensor.double if function is Tensor.float else function
+    # A fill such as the least f64 does not fit the default dtype.
+    if function is torch.full and isinstance(args[-1], float) and kwargs.get("dtype") is None:
+        kwargs = kwargs | {"dtype": torch.float64}
     result = function(*map(wider, args), **{name: wider(value) for name, value in kwargs.items()})
     return result.double() if function in _BLANKS and result.dtype == torch.float32 else result
 

@@ -12,7 +12,8 @@ from .passes import MixedPrecision, Offer, Pass, Script
 from .precision import Hollow, Precision, truth_for
 from .rounding import Roundings
 from .routing.chooser import Chooser, choosing
-from .routing.ledger import Again, Ledger, Settled
+from .routing.ledger import Ledger, Settled
+from .routing.search import Again
 from .stages import Stage
 
 

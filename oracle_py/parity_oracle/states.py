@@ -1,7 +1,7 @@
 """What a cache keeps for each layer, whatever its class: keys and values, convolution windows, recurrent states."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import cache_utils
 
 KEYS_AND_VALUES = ("keys", "values")
 CROSS_PREFIX = "cross_"
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
@@ -33,6 +34,37 @@ class Slot:
 
 def is_cache(value: Any) -> bool:
     return isinstance(value, cache_utils.Cache)
+
+
+def is_cache_argument(name: Any, value: Any) -> bool:
+    """Some recurrent models keep a bare list of tensors."""
+    return is_cache(value) or (name in CACHE_NAMES and isinstance(value, list))
+
+
+class ModuleStates:
+    """Some layers keep a state or a table in their own attributes, which every pass would otherwise share."""
+
+    def __init__(self, modules: Iterable[Any]) -> None:
+        self._slots = [
+            Slot(vars(module), name)
+            for module in modules
+            for name, value in vars(module).items()
+            if value is None or (type(value) is dict and not value and not name.startswith("_"))
+        ]
+
+    def read(self) -> dict[int, Any]:
+        held = enumerate(slot.holder.get(slot.key) for slot in self._slots)
+        return {at: value for at, value in held if value is not None and _holds_floats(value)}
+
+    def write(self, states: dict[int, Any]) -> None:
+        for at, held in (self.read() | states).items():
+            slot = self._slots[at]
+            slot.holder[slot.key] = dict(states.get(at, {})) if type(held) is dict else states.get(at)
+
+
+def _holds_floats(value: Any) -> bool:
+    members = value.values() if type(value) is dict else [value]
+    return any(isinstance(member, Tensor) and member.is_floating_point() for member in members)
 
 
 def _slots(name: str, holder: Any, key: Any) -> Iterator[tuple[str, Slot]]:

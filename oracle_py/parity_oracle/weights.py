@@ -120,6 +120,8 @@ class Buffers(dict[str, Any]):
         self._computed = module._non_persistent_buffers_set
         # Frequencies as they are when never rounded to f32.
         self.exact: dict[str, Tensor] = {}
+        # What a model has cast a buffer to as it ran. That holds for its own precision alone.
+        self._casts: dict[tuple[str, torch.dtype], torch.dtype] = {}
         if is_rotary(module) and hasattr(module, "config"):
             self._recompute(module)
 
@@ -135,10 +137,19 @@ class Buffers(dict[str, Any]):
                 self.exact[name] = exact
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.exact.pop(name, None)
-        super().__setitem__(name, value)
+        held = self[name] if active.precision and name in self else None
+        if held is not None and value is not None and torch.equal(held.to(value.dtype), value):
+            self._casts[name, current().dtype] = value.dtype
+        else:
+            self.exact.pop(name, None)
+            super().__setitem__(name, value)
 
     def __getitem__(self, name: str) -> Any:
+        held = self._as_loaded(name)
+        cast = active.precision and self._casts.get((name, active.precision.dtype))
+        return held.to(cast) if cast and held is not None else held
+
+    def _as_loaded(self, name: str) -> Any:
         stored, precision = super().__getitem__(name), active.precision
         if stored is None or precision is None or not stored.is_floating_point():
             return stored

@@ -2,6 +2,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
+LISTS = (nn.ModuleList, nn.Sequential)
+
 
 @dataclass
 class Planted:
@@ -16,6 +20,6 @@ Plant = Callable[[Any], Planted]
 
 def last_block(port: Any) -> Any:
     """Of the last list of layers: the decoder's, where there are several."""
-    lists = [(path, module) for path, module in port.named_modules() if type(module).__name__ == "ModuleList"]
+    lists = [(path, module) for path, module in port.named_modules() if isinstance(module, LISTS)]
     outermost = [module for path, module in lists if not any(path.startswith(f"{other}.") for other, _ in lists)]
     return max(reversed(outermost), key=lambda layers: sum(weight.numel() for weight in layers.parameters()))[-1]

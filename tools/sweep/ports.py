@@ -76,7 +76,9 @@ def record(model: Any, inputs: Inputs, path: Path, steps: int = 2, modules: list
         token_argument = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
         arguments = inspect.signature(model.forward).parameters
         for step in range(steps if model.can_generate() else 0):
-            name = next(name for name in CACHE_ARGUMENTS if name in arguments and name in output)
+            name = next((name for name in CACHE_ARGUMENTS if name in arguments and name in output), None)
+            if name is None:
+                break  # Only `generate` can go on from a model that does not return its cache.
             output = model(**carried, **{token_argument: torch.tensor([[30 + 7 * step]]), name: output[name]})
     recorder.save(path)
 

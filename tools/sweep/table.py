@@ -43,6 +43,7 @@ LATENT: Settings = PLAIN | {
     "qk_nope_head_dim": 8,
     "v_head_dim": 16,
 }
+SPARSE_ATTENTION: Settings = {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 12}
 DELTA_RULE: Settings = DECODER | {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -133,6 +134,8 @@ dense("gpt2", "GPT2LMHeadModel", TOKENS, n_embd=48, n_layer=2, n_head=4)
 dense("gpt_neox", "GPTNeoXForCausalLM", PLAIN, hidden_size=64)
 dense("gptj", "GPTJForCausalLM", TOKENS, n_embd=48, n_layer=2, n_head=4, rotary_dim=8)
 dense("opt", "OPTForCausalLM", PLAIN, ffn_dim=80, word_embed_proj_dim=48)
+dense("xglm", "XGLMForCausalLM", TOKENS, d_model=48, ffn_dim=80, num_layers=2, attention_heads=4)
+dense("ctrl", "CTRLLMHeadModel", TOKENS, n_embd=48, dff=80, n_layer=2, n_head=4)
 dense("bloom", "BloomForCausalLM", TOKENS, hidden_size=48, n_layer=2, n_head=4)
 dense("falcon", "FalconForCausalLM", TOKENS, hidden_size=48, num_hidden_layers=2, num_attention_heads=4)
 
@@ -144,6 +147,7 @@ mixture("olmoe", "OlmoeForCausalLM", GROUPED, num_experts=10, num_experts_per_to
 mixture("granitemoe", "GraniteMoeForCausalLM", GROUPED, num_local_experts=6)
 mixture("deepseek_v2", "DeepseekV2ForCausalLM", LATENT | GROUPED_EXPERTS, topk_method="group_limited_greedy")
 mixture("deepseek_v3", "DeepseekV3ForCausalLM", LATENT | GROUPED_EXPERTS)
+mixture("deepseek_v32", "DeepseekV32ForCausalLM", LATENT | GROUPED_EXPERTS | SPARSE_ATTENTION)
 mixture("glm4_moe", "Glm4MoeForCausalLM", DECODER | GROUPED_EXPERTS)
 mixture("gpt_oss", "GptOssForCausalLM", WINDOWED, num_local_experts=6, num_experts_per_tok=2)
 mixture("llama4_text", "Llama4ForCausalLM", DECODER, num_local_experts=4, intermediate_size_mlp=80)
@@ -152,6 +156,8 @@ mixture("phimoe", "PhimoeForCausalLM", GROUPED, num_local_experts=6)
 
 recurrent = _adder(Kind.RECURRENT)
 recurrent("mamba", "MambaForCausalLM", STATE_SPACE)
+recurrent("rwkv", "RwkvForCausalLM", TOKENS, hidden_size=48, num_hidden_layers=2)
+recurrent("recurrent_gemma", "RecurrentGemmaForCausalLM", GROUPED, num_hidden_layers=3, attention_window_size=64)
 recurrent("mamba2", "Mamba2ForCausalLM", STATE_SPACE, num_heads=6, head_dim=16, n_groups=1, chunk_size=16)
 recurrent("falcon_mamba", "FalconMambaForCausalLM", STATE_SPACE)
 recurrent(

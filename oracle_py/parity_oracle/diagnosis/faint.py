@@ -7,13 +7,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
+from ..passes import arguments_by_key
 from ..session import Session
 from ..stages import Holds
-from ..states import is_cache
+from ..states import is_cache_argument
 from . import edits
 from .conclusion import Cause, in_common
 from .findings import SUSPICION, FaintFault, Limits, Shares, Tested
@@ -93,7 +95,7 @@ class StageTests:
         """Checked once for each list of layers. Only a cache is rebuilt, so without one nothing can differ."""
         key, entry = self._key(""), self._entry
         if key not in self._memory.runs_alone:
-            has_cache = any(map(is_cache, (*entry.args, *entry.kwargs.values())))
+            has_cache = any(starmap(is_cache_argument, arguments_by_key(entry.args, entry.kwargs).items()))
             self._memory.runs_alone[key] = not has_cache or self._is_faithful()
         return self._memory.runs_alone[key]
 

@@ -11,7 +11,7 @@ from ..instrument import Forward, listening
 from ..passes import Offer, Pass
 from ..precision import Precision, cast_floats, computing_in, current, truth_for
 from ..session import Session
-from ..states import cast_cache, is_cache, snapshot
+from ..states import cast_cache, is_cache_argument, snapshot
 from ..taps import Tap, selected
 from .hypothesis import Change
 from .watcher import Entry
@@ -74,7 +74,7 @@ class Replay(Pass):
         is_supplied = all(tap.select == "output" for tap in taps) and bool(taps) and taps[0].stage in self.supplied
         if outline and is_supplied and call[0] not in self.rerun:
             # The port's tensor is about to take this one's place.
-            blank = torch.zeros((), dtype=current().dtype).expand(outline[1])
+            blank = outline[1].to(current().dtype)
             return blank if outline[0] is None else (blank, *outline[0])
         around = self.change.modules.get(call[0])
         changed = forward if around is None else lambda *args, **kwargs: around(forward, *args, **kwargs)
@@ -104,8 +104,8 @@ class Replay(Pass):
         return None
 
     def _from_entry(self, entry: Entry) -> Tensor | None:
-        def given(value: Any) -> Any:
-            if is_cache(value):
+        def given(value: Any, name: str = "") -> Any:
+            if is_cache_argument(name, value):
                 return self._cache_at_start()
             for path, table in entry.tables.items():
                 if value is table.output:
@@ -117,8 +117,9 @@ class Replay(Pass):
 
         def called(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             forward = self.script.oracle.modules[path].forward
-            return forward(*map(given, args), **{name: given(value) for name, value in kwargs.items()})
+            return forward(*map(given, args), **{name: given(value, name) for name, value in kwargs.items()})
 
+        self.script.oracle.states.write(self.original.step_start.get("states", {}))
         with computing_in(self.precision), listening(self):
             own = selected(called(entry.path, entry.args, entry.kwargs), self.failing.select)
             return None if own is None else shown(self.failing, own)

@@ -1,6 +1,5 @@
 """A session's choices: the baseline takes the truth's, and both take the port's where those were near-ties."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -8,10 +7,7 @@ import torch
 from torch import Tensor
 
 from .chooser import Choice, Chooser, Site, Wish, choosing, differing_rows, has_chooser
-from .search import Search
-
-# Computes the current stage again: its truth, or with False its baseline.
-Again = Callable[[bool], Tensor]
+from .search import Again, Search, under
 
 # A score this low is a mask's fill, which differs between dtypes.
 MASKED = -1e30
@@ -92,7 +88,7 @@ class Ledger:
             self._flipped |= self._read_picks(port, stage.truth, tolerances)
         else:
             search = Search(port, stage.truth, stage.baseline, self.open, tolerances)
-            self._flipped = search.run(lambda chooser: _under(chooser, again, True))
+            self._flipped = search.run(again)
         if not self._flipped:
             return None
         settled, made = _pair(self._flipped, again)
@@ -135,16 +131,11 @@ class Ledger:
         if not tolerances or port.numel() != stage.truth.numel() or not stage.truth.is_floating_point():
             return stage
         search = Search(port, stage.truth, stage.baseline, made, tolerances)
-        flipped = {} if search.is_wrong_throughout() else search.run(lambda chooser: _under(chooser, again, True))
+        flipped = {} if search.is_wrong_throughout() else search.run(again)
         return _pair(flipped, again)[0] if flipped else stage
-
-
-def _under(chooser: Chooser, again: Again, is_truth: bool) -> Tensor:
-    with choosing(chooser):
-        return again(is_truth)
 
 
 def _pair(wishes: dict[Site, Wish], again: Again) -> tuple[Settled, list[Choice]]:
     chooser = Chooser(wishes)
-    truth = _under(chooser, again, True)
-    return Settled(truth, _under(Chooser(leader=chooser.made), again, False)), chooser.made
+    truth = under(chooser, again, True)
+    return Settled(truth, under(Chooser(leader=chooser.made), again, False)), chooser.made

@@ -1,9 +1,11 @@
 """Makes a trace's forward calls as `generate` would: with its cache, its encoder's output and its pictures."""
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
 
 from ..errors import InputError
 from ..instrument import Instrumented
@@ -12,6 +14,15 @@ from . import inputs
 from .calls import ABOUT_THE_CACHE, Call, token_prefix
 from .media import Media
 from .positions import Positions
+
+
+@dataclass
+class Encoded(BaseModelOutput):
+    """What an encoder gave. A model may hand on further fields of its own, such as a router's logits."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 class Driver:
@@ -76,7 +87,10 @@ class Driver:
             if call.mask is not None and all(getattr(cache, "is_linear", [False])):
                 given = given | {f"{self._prefix}attention_mask": call.real_tokens().long()}
         if argument := cache_argument(model):
-            given = given | {"use_cache": bool(call.given.get("use_cache", True)), argument: cache}
+            given, is_cached = given | {argument: cache}, bool(call.given.get("use_cache", True))
+            # A model that takes it only among its other keywords may hand it on to an encoder, which refuses it.
+            if "use_cache" in self._arguments or getattr(model.config, "use_cache", None) != is_cached:
+                given["use_cache"] = is_cached
         if self._media.encodes_apart(index):
             given = self._media.with_features(index, given, carried["features"])
         if not self._prefix:
@@ -105,4 +119,4 @@ class Driver:
 
         mask = self.encoder_mask(index)
         masks = {} if mask is None else {"attention_mask": for_each_beam(mask)}
-        return given | masks | {"encoder_outputs": (for_each_beam(carried["encoded"]),)}
+        return given | masks | {"encoder_outputs": Encoded(last_hidden_state=for_each_beam(carried["encoded"]))}

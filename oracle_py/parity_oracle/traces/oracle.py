@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import loading
+from ..errors import InputError
 from ..families import FAMILIES
 from ..families.base import Options
 from ..instrument import Instrumented
@@ -22,7 +23,7 @@ from ..totals import LockstepWithTotals
 from ..wire import Endpoint, Offered
 from . import suite
 from .capture import capture
-from .planning import Planner, Surveyed
+from .planning import BAD_ARGUMENTS, Planner, Surveyed
 from .processors import Processors
 from .script import Dumped, TraceScript
 from .survey import HOLLOW_FILL, blocks_of
@@ -98,14 +99,18 @@ class ModelOracle(Endpoint):
         return capture(self._oracle, self._processors, case.inputs, dtype, case.new_tokens, stops=False)
 
 
+class _UnlikeError(BaseException):
+    pass
+
+
 class Trace(Endpoint):
     def __init__(self, script: TraceScript, dtype: torch.dtype, is_dtype_stated: bool, mixed: MixedPrecision) -> None:
         self.script, self._dtype, self._mixed = script, dtype, mixed
         # In a trace that is otherwise f32, a 16-bit tensor shows that the port rounds there.
         outputs = [name for names in script.names for name in names.values() if name.place.role != Role.STATE]
         stored = {name.text: NARROW.get(script.dumped.tensors[name.text].dtype) for name in outputs}
-        is_inferred = dtype == torch.float32 and not is_dtype_stated and not mixed.modules
-        self._narrow = {name: own for name, own in stored.items() if own and is_inferred}
+        self._is_inferred = dtype == torch.float32 and not is_dtype_stated and not mixed.modules
+        self._narrow = {name: own for name, own in stored.items() if own and self._is_inferred}
         is_narrow = dtype.itemsize == 2 or bool(mixed.modules) or mixed.roundings != Roundings()
         self._planner = Planner(script, is_narrow=is_narrow)
         self._touched: set[Stage] = set()
@@ -120,6 +125,11 @@ class Trace(Endpoint):
                 f"the trace is judged as a port in {str(narrow).removeprefix('torch.')}: transformers in that dtype "
                 "keeps just these tensors in f32. If the port computes in f32, say so with --dtype"
             )
+        elif self._is_inferred and not self._narrow and self._has_the_dtypes_of(torch.bfloat16):
+            found.notes.append(
+                "the trace is judged as a port in f32, but transformers in 16 bits keeps all of its tensors in f32 "
+                "too. If the port computes in 16 bits, say so with --dtype"
+            )
         self._touched = self._planner.touched_by(set(self._narrow))
         if self._touched:
             found.notes.append(
@@ -131,18 +141,29 @@ class Trace(Endpoint):
 
     def _dtype_with_wide_residuals(self) -> torch.dtype | None:
         """Some models, as Mamba, add up their blocks in f32, so that a 16-bit port's trace is mostly f32."""
-        if len(set(self._narrow.values())) != 1 or self.script.refusal:
+        if len(set(self._narrow.values())) != 1:
             return None
-        narrow, agree = next(iter(self._narrow.values())), []
+        narrow = next(iter(self._narrow.values()))
+        return narrow if self._has_the_dtypes_of(narrow) else None
+
+    def _has_the_dtypes_of(self, narrow: torch.dtype) -> bool:
+        """Whether transformers in that dtype keeps just those tensors in f32 that the trace does."""
+        compared = []
 
         def compare(offer: Offer) -> None:
             if offer.tap.module and offer.whole.is_floating_point():
-                agree.append((offer.whole.dtype == narrow) == (offer.tap.stage.name in self._narrow))
+                if (offer.whole.dtype == narrow) != (offer.tap.stage.name in self._narrow):
+                    raise _UnlikeError
+                compared.append(offer.tap.stage)
 
         hollow = Hollow(frozenset(blocks_of(self.script.oracle)), HOLLOW_FILL)
         run = Pass(self.script, Precision(narrow, hollow=hollow), compare)
-        run.run_step(0, self.script.prepare(run))
-        return narrow if agree and all(agree) else None
+        try:
+            run.run_step(0, self.script.prepare(run))
+        # A model may not run in 16 bits at all.
+        except (_UnlikeError, InputError, *BAD_ARGUMENTS):
+            return False
+        return bool(compared)
 
     def session(self, passes: Passes) -> Endpoint:
         own = LockstepWithTotals(Session(self.script, self._dtype, passes, self._mixed))

@@ -1,5 +1,6 @@
 """A trace's plan: its stages in the model's order, and what they leave open."""
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from .survey import EMBEDDINGS, Survey, SurveyedStep
 # What transformers raises when its arguments do not fit together.
 BAD_ARGUMENTS = (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError, StopIteration)
 SHOWN_NAMES = 8
+LONGEST_ERROR = 400
 
 
 @dataclass
@@ -49,8 +51,9 @@ class Planner:
         except BAD_ARGUMENTS as error:
             if not self._is_the_traces_fault(error):
                 raise
+            said = textwrap.shorten(str(error), LONGEST_ERROR)
             script.refusal = InputError(
-                f"the model does not run on the trace's inputs ({type(error).__name__}: {error}). "
+                f"the model does not run on the trace's inputs ({type(error).__name__}: {said}). "
                 "Compare them with those of `parity capture`."
             )
             # A wrong input may be why, and that is the better answer.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 OUTPUT = "output."
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # They choose what a call returns, and change none of its values.
 _ABOUT_THE_RESULT = ("use_cache", "return_dict", "output_")
 
@@ -166,7 +166,11 @@ def _tokens_in(cache: Any) -> int | None:
     """`None` for a cache that does not count them."""
     if cache is None:
         return 0
-    return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
+    if not hasattr(cache, "get_seq_length"):
+        return None
+    # The first layer may be one that keeps its state elsewhere.
+    layers = [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")]
+    return int(cache.get_seq_length()) or max((int(layer.get_seq_length()) for layer in layers), default=0)
 
 
 def _matching(pattern: str, paths: Iterable[str]) -> list[str]:
