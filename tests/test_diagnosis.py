@@ -76,6 +76,12 @@ def forget_to_normalise(layer):
     layer.mlp.gate.register_forward_hook(hook)
 
 
+def cancel_residual(layer):
+    given = []
+    layer.input_layernorm.register_forward_pre_hook(lambda _, args: given.append(args[0]))
+    return lambda _, args, output: (output[0] - given[-1], *output[1:])
+
+
 FAULTS = {
     "`self_attn.q_norm` is skipped": ("qwen3", lambda layer: setattr(layer.self_attn, "q_norm", nn.Identity())),
     "`input_layernorm.weight` is 1 too high": ("gemma", lambda layer: layer.input_layernorm.weight.add_(1)),
@@ -87,6 +93,10 @@ FAULTS = {
     "`sliding_window` is 11; the config has 10": ("mistral", widen_window),
     "the output of `mlp` is scaled: it is 1.07 times": ("llama", lambda layer: scale_output(layer.mlp, 1.07)),
     "use epsilon 0.0003; the reference uses 1e-6": ("llama", lambda layer: set_epsilons(layer, 3e-4)),
+    "`hidden_states = residual + hidden_states` (number 1 of 2 such), and keeps only its right side": (
+        "llama",
+        lambda layer: layer.self_attn.register_forward_hook(cancel_residual(layer)),
+    ),
     "leaves out the division that normalises": ("mixtral", forget_to_normalise),
 }
 

@@ -116,7 +116,11 @@ class Inquiry:
 
 def _finalists(search: Search) -> list[Trial]:
     """Those that may hold stay in the order that they were tried, which puts the best wording first."""
-    trials = list({trial.hypothesis.detail: trial for trial in search.trials}.values())
+    by_words: dict[str, Trial] = {}
+    for trial in search.trials:
+        words = trial.hypothesis.detail
+        by_words[words] = min(by_words.get(words, trial), trial, key=lambda twin: twin.distance)
+    trials = list(by_words.values())
     nearest = min((trial.distance for trial in trials), default=0)
     near = [trial for trial in trials if trial.distance <= NEAR * nearest or search.is_honest(trial.distance)]
     if len(near) > MOST_FINALISTS:

@@ -3,7 +3,7 @@
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
@@ -108,15 +108,26 @@ def _omitting(omission: Omission, files: set[str], forward: Any, *args: Any, **k
         return forward(*args, **kwargs)
 
 
+def _which(omission: Omission, omissions: Iterable[Omission]) -> str:
+    """A block has the same line for each of its residuals, and a line may have several products."""
+    own = omission.site
+    twins = [other.site for other in omissions if other.words == omission.words and other.site.code is own.code]
+    alike = list(dict.fromkeys(site for site in twins if site.text() == own.text()))
+    return f" (number {alike.index(own) + 1} of {len(alike)} such)" if len(alike) > 1 else ""
+
+
 def omitted_steps(scene: Scene) -> Iterator[Hypothesis]:
     paths = [path for path in scene.holders if not is_rotary(scene.modules[path])]
     methods = [method for path in paths for method in own_methods(scene.modules[path]).values()]
     files = {inspect.unwrap(method).__code__.co_filename for method in methods}
-    for omission, holders in _omissions(scene, paths, files).items():
+    omissions = _omissions(scene, paths, files)
+    for omission, holders in omissions.items():
         side = ", and keeps only its right side" if omission.kept else ""
         for chosen in alone_and_in_groups(holders, [role_of, lambda _: None]):
             subject = f"{scene.spelt(chosen) if any(chosen) else 'the model'} {verb(chosen, 'leaves', 'leave')}"
-            detail = f"{subject} out the {omission.words} in `{omission.site.text()}`{side}"
+            detail = (
+                f"{subject} out the {omission.words} in `{omission.site.text()}`{_which(omission, omissions)}{side}"
+            )
             change = Change(dict.fromkeys(chosen, partial(_omitting, omission, files)))
             yield Hypothesis("step-skipped", detail, change, Rank.WEIGHT)
 

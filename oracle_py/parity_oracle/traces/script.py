@@ -90,7 +90,8 @@ class TraceScript:
                 first = getattr(self._model, "main_input_name", "input_ids")
                 where = f"later step {step}" if step else "the first call"
                 raise InputError(
-                    f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on."
+                    f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on. "
+                    "If the model's `generate` does not call its `forward`, record a plain call."
                 )
 
     def add_decode_steps(self, count: int) -> None:
