@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from transformers import cache_utils
 
+from . import handover
 from .attention import defer_masks, in_linear_memory
 from .precision import active, computing_in
 from .routing.chooser import run_as
@@ -80,10 +81,13 @@ def _route_function(owner: Any, name: str, kind: str) -> None:
 class Instrumented:
     """A model that is otherwise as transformers built it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, absent: list[str] | None = None) -> None:
         self.model = model
+        # The weights that the checkpoint lacks, which are NaN.
+        self.absent = absent or []
         self.weights = Weights(model)
         defer_masks()
+        handover.follow(model)
         self.modules: dict[str, Any] = dict(model.named_modules())
         for module in self.modules.values():
             # Where layers differ in a setting, transformers would refuse to say the usual value.

@@ -1,4 +1,4 @@
-"""Loads a checkpoint with eager attention, and refuses one that transformers would fill in at random."""
+"""Loads a checkpoint with eager attention, and never lets transformers fill in a weight at random."""
 
 import json
 import re
@@ -51,12 +51,15 @@ def own_model_class(folder: str, trust_remote_code: bool) -> Any:
     )
 
 
-def refuse_missing(names: list[str]) -> None:
+def some_of(names: list[str]) -> str:
+    return ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def refuse_missing(names: list[str], otherwise: str = "") -> None:
     if names:
-        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise InputError(
-            f"the checkpoint lacks {', '.join(sorted(names)[:4])}{more}, which transformers would fill at random. "
-            "Download it again, or mend its config."
+            f"the checkpoint lacks {some_of(names)}, which transformers would fill at random. "
+            f"Download it again, or mend its config.{otherwise}"
         )
 
 
@@ -75,6 +78,13 @@ def missing_package(error: ImportError, wanted_by: str) -> MissingError:
 
 
 def load(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> Any:
+    model, absent = load_with_gaps(model_class, folder, dtype, **options)
+    refuse_missing(absent)
+    return model
+
+
+def load_with_gaps(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the weights that its checkpoint lacks. Those are NaN, so that any use of one shows."""
     options.setdefault("attn_implementation", "eager")
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "local_files_only": True}
     config = read_config(folder)
@@ -89,5 +99,9 @@ def load(model_class: Any, folder: str, dtype: torch.dtype, **options: Any) -> A
     except ImportError as error:
         raise missing_package(error, "this model") from error
     mismatched = [f"{entry[0]} in the shape that its config gives" for entry in info["mismatched_keys"]]
-    refuse_missing([*info["missing_keys"], *mismatched])
-    return model.eval()
+    absent, held = list(info["missing_keys"]), model.state_dict(keep_vars=True)
+    if mismatched or not all(held[name].is_floating_point() for name in absent):
+        refuse_missing([*absent, *mismatched])
+    for name in absent:
+        held[name].data = torch.full_like(held[name], torch.nan)
+    return model.eval(), absent

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .handover import generating_member
 from .instrument import Forward, Instrumented, listening
 from .precision import Precision, cast_floats, computing_in, current, is_rotary, keeping_f32_casts
 from .rounding import HALVES, Roundings, rounded
@@ -59,7 +60,7 @@ class Script(Protocol):
 
 
 def cache_argument(model: Any) -> str | None:
-    parameters = inspect.signature(model.forward).parameters
+    parameters = inspect.signature((generating_member(model) or model).forward).parameters
     # A robot's policy has a `state` too, which is an input like any other.
     is_input = "state" in parameters and "list" not in str(parameters["state"].annotation).lower()
     return next((name for name in CACHE_NAMES if name in parameters and not (is_input and name == "state")), None)

@@ -75,7 +75,9 @@ def record(model: Any, inputs: Inputs, path: Path, steps: int = 2, modules: list
             output = model(**_in_dtype(inputs, model))
         token_argument = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
         arguments = inspect.signature(model.forward).parameters
-        for step in range(steps if model.can_generate() else 0):
+        # Where `generate` runs the tower itself, `forward` wants a picture at every call.
+        goes_on = model.can_generate() and "pixel_values" not in inspect.signature(model.generate).parameters
+        for step in range(steps if goes_on else 0):
             name = next((name for name in CACHE_ARGUMENTS if name in arguments and name in output), None)
             if name is None:
                 break  # Only `generate` can go on from a model that does not return its cache.

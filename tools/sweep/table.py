@@ -58,6 +58,12 @@ TOWER: Settings = BLOCKS | {"hidden_size": 32, "num_attention_heads": 2, "image_
 CLIP: Settings = TOWER | {"model_type": "clip_vision_model"}
 SIGLIP: Settings = TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False}
 LLAMA: Settings = DECODER | {"model_type": "llama"}
+QUERIES: Settings = {
+    "vision_config": TOWER,
+    "qformer_config": PLAIN,
+    "num_query_tokens": 4,
+    "image_token_index": PLACEHOLDER,
+}
 PACKED_TOWER: Settings = {"depth": 2, "num_heads": 2, "patch_size": 6, "hidden_size": 32, "intermediate_size": 48}
 PACKED_IDS: Settings = {
     "image_token_id": PLACEHOLDER,
@@ -224,6 +230,32 @@ seeing(
     {"text_config": GROUPED | {"model_type": "qwen2"}, "image_token_id": PLACEHOLDER},
     lambda: around(4) | picture(1),
     vision_config=TOWER | {"image_size": [24, 24], "patch_size": [6, 6]},
+)
+seeing(
+    "blip",
+    "BlipForConditionalGeneration",
+    {"text_config": PLAIN | {"sep_token_id": 2}, "vision_config": TOWER},
+    lambda: inputs.text() | picture(1),
+)
+seeing(
+    "blip_2",
+    "Blip2ForConditionalGeneration",
+    QUERIES | {"text_config": PLAIN | {"model_type": "opt", "ffn_dim": 80, "word_embed_proj_dim": 48}},
+    lambda: around(4) | picture(1),
+)
+seeing(
+    "instructblip",
+    "InstructBlipForConditionalGeneration",
+    QUERIES | {"text_config": T5 | {"model_type": "t5"}},
+    lambda: around(4) | picture(1) | inputs.decoder_start() | {"qformer_input_ids": inputs.tokens(6)},
+)
+seeing(
+    "kosmos2",
+    "Kosmos2ForConditionalGeneration",
+    {"text_config": TOKENS | {"embed_dim": 48, "layers": 2, "ffn_dim": 80, "attention_heads": 4}},
+    lambda: marked(around(4), "image_embeds_position_mask") | picture(1),
+    vision_config=TOWER,
+    latent_query_num=4,
 )
 seeing(
     "qwen2_vl",

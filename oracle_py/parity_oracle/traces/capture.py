@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..instrument import Forward, Instrumented
+from ..loading import refuse_missing
 from ..passes import Pass, cache_argument
 from ..precision import Precision
 from ..states import all_states
@@ -45,6 +46,8 @@ class _Capturing(Pass):
         self.logits: Tensor | None = None
 
     def keep(self, step: int, name: str, tensor: Tensor) -> None:
+        if self.script.oracle.absent and tensor.isnan().any():
+            return
         self.tensors.append((f"step.{step}.{name}" if step else name, tensor.clone()))
 
     def _last_row(self, logits: Tensor) -> Tensor:
@@ -57,6 +60,8 @@ class _Capturing(Pass):
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         (path, count), output = call, super().compute(call, forward, args, kwargs)
         generates, own = can_generate(self.script.oracle.model), selected(output, "output")
+        if not path and own is not None and own.isnan().any():
+            refuse_missing(self.script.oracle.absent)
         if path in self._wanted and own is not None:
             own = self._last_row(own) if generates and path.endswith("lm_head") else own
             self.keep(self.step_index, f"{path}#{count}" if count else path, own)

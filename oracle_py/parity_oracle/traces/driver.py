@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..errors import InputError
+from ..handover import generating_member
 from ..instrument import Instrumented
 from ..passes import cache_argument
 from . import inputs
 from .calls import ABOUT_THE_CACHE, Call, token_prefix
-from .media import Media
+from .media import Media, pixels_of
 from .positions import Positions
 
 
@@ -30,6 +31,7 @@ class Driver:
         self._model, self._modules = oracle.model, oracle.modules.values()
         self._calls, self._media, self._positions = calls, media, positions
         self._prefix = token_prefix(self._model)
+        self._hands_over = generating_member(self._model) is not None
         self._arguments = inspect.signature(self._model.forward).parameters
 
     def encoder_mask(self, index: int) -> Tensor | None:
@@ -93,7 +95,7 @@ class Driver:
                 given["use_cache"] = is_cached
         if self._media.encodes_apart(index):
             given = self._media.with_features(index, given, carried["features"])
-        if not self._prefix:
+        if not (self._prefix or self._hands_over):
             return model(**given)
         output = model(**self._with_encoded(index, given, carried))
         carried["encoded"] = output.get("encoder_last_hidden_state", carried["encoded"])
@@ -101,6 +103,10 @@ class Driver:
 
     def _with_encoded(self, index: int, given: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
         """The encoder runs once, on one row for all of its beams."""
+        if self._hands_over and (pixels_of(given) or carried["encoded"] is None):
+            return given
+        if not self._prefix:
+            return given | {"encoder_hidden_states": carried["encoded"]}
         batch = self._calls[index].batch
         sources = [name for name in (self._model.main_input_name, "inputs_embeds") if name in given]
         if sources and len(given[sources[0]]) < batch:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..handover import generating_member
 from .calls import Call
 
 # transformers' token type for each kind of placeholder.
@@ -56,6 +57,8 @@ class Prompt:
 class Media:
     def __init__(self, model: Any, calls: list[Call]) -> None:
         self._model, self._calls = model, calls
+        self._takes_features = getattr(model, "_supports_mm_encoder_outputs", lambda: False)()
+        self._takes_features &= generating_member(model) is None
         self.prompts: dict[int, Prompt] = {}
         prompt: Prompt | None = None
         for step, call in enumerate(calls):
@@ -95,7 +98,7 @@ class Media:
     def encodes_apart(self, step: int) -> bool:
         """Whether the tower must run before `forward`, as it does in `generate`."""
         prompt, call = self.prompts.get(step), self._calls[step]
-        if prompt is None or not getattr(self._model, "_supports_mm_encoder_outputs", lambda: False)():
+        if prompt is None or not self._takes_features:
             return False
         has_copies = call.batch > 1 and call.ids is not None and torch.equal(call.ids[0], call.ids[1])
         return prompt.pictures_from in self._shared or (has_copies and step == prompt.pictures_from)

@@ -22,6 +22,7 @@ from ..stages import PlannedStage, Role, Stage
 from ..totals import LockstepWithTotals
 from ..wire import Endpoint, Offered
 from . import suite
+from .body import is_of_the_body, is_only_a_body
 from .capture import capture
 from .planning import BAD_ARGUMENTS, Planner, Surveyed
 from .processors import Processors
@@ -42,17 +43,30 @@ class ModelOracle(Endpoint):
 
     def __init__(self, source: loading.Source) -> None:
         folder, dtype, trust_remote_code = source.folder, source.dtype, source.trust_remote_code
-        self._family = None
+        self._source, self._family = source, None
+        self._notes: list[str] = []
         config = loading.read_config(folder)
         if config.get("model_type") == "youtu_vl" and not (trust_remote_code and config.get("auto_map")):
             self._family = FAMILIES["youtu_vl"](folder, Options(dtype))
             self._oracle = self._family.oracle
         else:
-            model_class = loading.own_model_class(folder, trust_remote_code)
-            self._oracle = Instrumented(loading.load(model_class, folder, dtype, trust_remote_code=trust_remote_code))
+            self._oracle = self._load(loading.own_model_class(folder, trust_remote_code))
+            if is_only_a_body(self._oracle):
+                self._take_the_body("the checkpoint holds no head")
         self._processors = Processors(folder, trust_remote_code, self._family and self._family.processor)
         self._overlay = Overlay(self._oracle)
         self._suite: list[suite.Case] = []
+
+    def _load(self, model_class: Any) -> Instrumented:
+        source = self._source
+        options = {"trust_remote_code": source.trust_remote_code}
+        return Instrumented(*loading.load_with_gaps(model_class, source.folder, source.dtype, **options))
+
+    def _take_the_body(self, reason: str) -> None:
+        named, body = type(self._oracle.model), type(self._oracle.model.base_model)
+        self._oracle = self._load(body)
+        self._overlay = Overlay(self._oracle)
+        self._notes.append(f"the oracle is {body.__name__}, not the config's {named.__name__}: {reason}")
 
     def origin(self) -> str:
         is_remote = type(self._oracle.model).__module__.startswith("transformers_modules")
@@ -81,10 +95,13 @@ class ModelOracle(Endpoint):
         cache_dtype: torch.dtype | None,
         roundings: Roundings,
     ) -> "Trace":
+        if not self._oracle.weights.overlay and is_of_the_body(self._oracle, [name for name, _ in tensors]):
+            self._take_the_body("the trace has its names")
         script = TraceScript(
             self._oracle, Dumped(dict(tensors), set(trusted), set(last_rows), request), self._processors
         )
-        return Trace(script, dtype, is_dtype_stated, MixedPrecision(dict(module_dtypes), cache_dtype, roundings))
+        mixed = MixedPrecision(dict(module_dtypes), cache_dtype, roundings)
+        return Trace(script, dtype, is_dtype_stated, mixed, self._notes)
 
     def capture(self, request: Request, dtype: torch.dtype, new_tokens: int) -> list[tuple[str, Tensor]]:
         return capture(self._oracle, self._processors, self._processors.run(request), dtype, new_tokens)
@@ -104,8 +121,10 @@ class _UnlikeError(BaseException):
 
 
 class Trace(Endpoint):
-    def __init__(self, script: TraceScript, dtype: torch.dtype, is_dtype_stated: bool, mixed: MixedPrecision) -> None:
-        self.script, self._dtype, self._mixed = script, dtype, mixed
+    def __init__(
+        self, script: TraceScript, dtype: torch.dtype, is_dtype_stated: bool, mixed: MixedPrecision, notes: list[str]
+    ) -> None:
+        self.script, self._dtype, self._mixed, self._notes = script, dtype, mixed, notes
         # In a trace that is otherwise f32, a 16-bit tensor shows that the port rounds there.
         outputs = [name for names in script.names for name in names.values() if name.place.role != Role.STATE]
         stored = {name.text: NARROW.get(script.dumped.tensors[name.text].dtype) for name in outputs}
@@ -119,6 +138,7 @@ class Trace(Endpoint):
     def survey(self) -> Surveyed:
         found = self._planner.survey()
         self.stages = found.plan.stages
+        found.notes += self._notes
         if narrow := self._dtype_with_wide_residuals():
             self._dtype, self._narrow = narrow, {}
             found.notes.append(

@@ -9,6 +9,7 @@ import torch
 from .. import backdrop
 from ..errors import InputError
 from ..exercise import unexercised
+from ..loading import refuse_missing, some_of
 from ..passes import Pass, cache_argument
 from ..precision import Precision, computing_in
 from ..stages import Gaps, PlannedStage, RequestPlan, Role, Stage
@@ -49,6 +50,7 @@ class Planner:
         except InputError:
             raise
         except BAD_ARGUMENTS as error:
+            refuse_missing(script.oracle.absent)
             if not self._is_the_traces_fault(error):
                 raise
             said = textwrap.shorten(str(error), LONGEST_ERROR)
@@ -61,6 +63,9 @@ class Planner:
                 raise script.refusal from error
             return self._about_inputs(Surveyed(RequestPlan(self._unordered_stages(), self._gaps())))
         self._refuse_unreached(survey)
+        if survey.undefined:
+            remedy = f" If the model has no use for {some_of(survey.undefined)}, ignore that in a map."
+            refuse_missing(script.oracle.absent, remedy)
         found = Surveyed(RequestPlan(self._stages(), self._gaps()), proposed_map=survey.proposals.as_map())
         found.plan.backdrop = backdrop.describe(script)
         reached = [stage for step in self._distinct_steps() for stage in step.reached]
@@ -70,6 +75,8 @@ class Planner:
             found.notes.append(
                 f"{len(untraced)} blocks, from {untraced[0]} on, are judged only as part of a longer span"
             )
+        if absent := script.oracle.absent:
+            found.notes.append(f"the checkpoint lacks {some_of(absent)}, which no traced tensor is computed from")
         return self._about_inputs(found)
 
     def _distinct_steps(self) -> list[SurveyedStep]:

@@ -90,8 +90,7 @@ class TraceScript:
                 first = getattr(self._model, "main_input_name", "input_ids")
                 where = f"later step {step}" if step else "the first call"
                 raise InputError(
-                    f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on. "
-                    "If the model's `generate` does not call its `forward`, record a plain call."
+                    f"the trace has no input for {where}. Dump the model's arguments, as `input.{first}` and so on."
                 )
 
     def add_decode_steps(self, count: int) -> None:

@@ -71,6 +71,8 @@ class Survey(Pass):
         super().__init__(script, Precision(torch.float32), self._note)
         self.trace = script
         self._all_fit = True
+        # The traced tensors that are computed from a weight that the checkpoint lacks.
+        self.undefined: list[str] = []
         self.proposals = Proposals(script)
         self.blocks = set(blocks_of(script.oracle))
         # Containers only pass on what their members compute, so nobody need answer for them.
@@ -79,10 +81,11 @@ class Survey(Pass):
         }
 
     def steps(self) -> list[SurveyedStep]:
-        """Order and data flow need no values, so the blocks run hollow unless a map may have to be proposed."""
+        """Order and data flow need no values, so blocks run hollow unless a map or a missing weight is at stake."""
         plain, script = self.precision, self.trace
         places = [place for names in script.names for place in names]
-        if all(place.module in script.oracle.modules and place.select != "keys" for place in places):
+        are_known = all(place.module in script.oracle.modules and place.select != "keys" for place in places)
+        if are_known and not script.oracle.absent:
             self.precision = replace(plain, hollow=Hollow(frozenset(self.blocks), HOLLOW_FILL))
             # Any error comes again below, from real values.
             with suppress(Exception):
@@ -132,6 +135,8 @@ class Survey(Pass):
         place = self._places.get(tap.stage.name, EMBEDDINGS if tap.module else None)
         if place is None:
             return
+        if self.trace.oracle.absent and own.isnan().any():
+            self.undefined.append(tap.stage.name)
         mark = self._flow.mark_of(own)
         follows = [earlier.place for at, earlier in enumerate(reached) if mark.stages >> at & 1]
         self._flow.set_mark(own, Mark(mark.sources, 1 << len(reached)))
@@ -171,7 +176,7 @@ class Survey(Pass):
         for result in results.values():
             used |= self._flow.mark_of(result).sources
         # A norm or a pooler that the model computes and throws away is nobody's to port.
-        matters = self.blocks | set(self._modules(used))
+        matters = self.blocks | set(self._modules(used & ~self._answered))
         self._step.uncovered = outermost([path for path in self._modules(~self._answered) if path in matters])
         main = next((name for name in results if name != "loss"), None)
         if main is None:

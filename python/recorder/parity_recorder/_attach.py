@@ -19,6 +19,7 @@ OUTPUT = "output."
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # They choose what a call returns, and change none of its values.
 _ABOUT_THE_RESULT = ("use_cache", "return_dict", "output_")
+_ABOUT_THE_TOKENS = ("input_ids", "attention_mask", "position_ids", "cache_position")
 
 
 @contextmanager
@@ -75,12 +76,53 @@ class _Calls:
         for name in ("get_image_features", "get_video_features"):
             self._wrap(model.base_model, name, self._run_tower)
         self._wrap(model, "prepare_inputs_for_generation", self._prepare)
+        if any(hasattr(member, "generate") for member in model.children()):
+            self._wrap(model, "generate", self._generate)
         self._wrap(sys.modules["transformers.cache_utils"].Cache, "reorder_cache", self._reorder)
 
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any], undo: ExitStack | None = None) -> None:
         if original := getattr(owner, name, None):
             wrapped = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
-            self._undo.enter_context(patch.object(owner, name, wrapped))
+            (undo or self._undo).enter_context(patch.object(owner, name, wrapped))
+
+    def _generate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A `generate` may never call the model's `forward`: BLIP's runs the tower and hands over to a member's."""
+        self._open_step()
+        asked = {name: value for name, value in _by_name(function, args, kwargs).items() if name in self._parameters}
+        with ExitStack() as undo:
+            # The member may get only embeddings, of ids that `generate` has made up itself.
+            _watch(self._model.get_input_embeddings(), undo, before=lambda args, _: asked.update(input_ids=args[0]))
+            for member in self._model.children():
+                self._wrap(member, "generate", functools.partial(self._hand_over, member, asked), undo)
+            return function(*args, **kwargs)
+
+    def _hand_over(
+        self, member: Any, asked: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_in_forward or self._has_step_ended:
+            return function(*args, **kwargs)
+        prompt = dict(asked)
+
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            # At first, all else that the member gets is computed from the prompt.
+            inputs = {*_ABOUT_THE_TOKENS, *(() if prompt else self._parameters)}
+            given = {
+                name: value
+                for name, value in _by_name(member.forward, args, kwargs).items()
+                if not is_array(value) or name.removeprefix("decoder_") in inputs
+            }
+            if member.config.is_encoder_decoder:
+                given |= prompt
+            elif prompt and given.get("input_ids") is None:
+                beams = len(kwargs["inputs_embeds"]) // len(prompt["input_ids"])
+                given["input_ids"] = prompt["input_ids"].repeat_interleave(beams, dim=0)
+            self._begin((), prompt | given)
+            prompt.clear()
+
+        with ExitStack() as undo:
+            _watch(member, undo, before=begin, after=self._end)
+            self._wrap(member, "prepare_inputs_for_generation", self._prepare, undo)
+            return function(*args, **kwargs)
 
     def _open_step(self) -> None:
         if self._has_step_ended:
