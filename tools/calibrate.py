@@ -19,8 +19,10 @@ import PIL.Image
 import forked
 import honest_ports
 
-VISION = ["qwen2_5_vl", "qwen2_vl", "youtu_vl", "llava", "smolvlm"]
-FAMILIES = [*VISION, "qwen2", "llama", "youtu"]
+VISION = ["qwen2_5_vl", "qwen2_vl", "qwen3_vl", "youtu_vl", "llava", "smolvlm"]
+FAMILIES = [*VISION, "qwen2", "qwen3", "llama", "youtu"]
+# transformers has no Youtu-VL to trace.
+TRACED = [name for name in FAMILIES if name != "youtu_vl"]
 DTYPES = ["f32", "bf16", "f16"]
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STATISTICS = ["whole tensor", "typical row", "worst row", "bias"]
@@ -100,8 +102,7 @@ def trials(seeds: range, real: bool) -> Iterator[Trial]:
         for dtype in DTYPES:
             for family in FAMILIES:
                 yield Trial("IREE", dtype, partial(on_iree, fixture(family, seed), family, seed, []))
-            # transformers has no Youtu-VL to trace.
-            family = [name for name in FAMILIES if name != "youtu_vl"][(seed + DTYPES.index(dtype)) % 7]
+            family = TRACED[(seed + DTYPES.index(dtype)) % len(TRACED)]
             for variant in ("HF with SDPA", "HF eager, AVX2 only"):
                 yield Trial(
                     f"{variant}, 1 to 3 threads", dtype, partial(from_trace, None, family, seed, dtype, variant)
