@@ -94,7 +94,7 @@ check-install *arguments:
 
 # Test on the oldest versions that pyproject.toml allows
 check-oldest: build
-    uv venv --quiet --allow-existing --python python target/oldest
+    uv venv --quiet --allow-existing --python .venv/bin/python target/oldest
     UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python --resolution lowest-direct -r pyproject.toml
     UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python pytest
     target/oldest/bin/python -m pytest tests/test_goldens.py::test_this_machines_oracle_agrees_with_the_goldens \
