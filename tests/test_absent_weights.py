@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from helpers import assert_passes, assert_refused, breach, edit_json, edit_weights, stages
-from tracing import IDS, load, record_calls, save_tiny
+from tracing import IDS, load, record_calls, save_tiny, tensors_of
 
 PROMPT = [{"input_ids": IDS}]
 
@@ -40,6 +40,14 @@ def test_a_checkpoint_without_the_head_that_its_config_names_is_judged_as_the_bo
     result = judge_trace(folder, recorder)
     assert_passes(result)
     assert "the oracle is RobertaModel, not the config's RobertaForMaskedLM" in str(result.report)
+
+
+def test_inputs_that_do_not_fit_are_not_blamed_on_an_unused_weight(judge_trace, tmp_path):
+    folder = without(save_tiny("roberta", tmp_path / "model"), "pooler.dense.bias")
+    trace = tensors_of(record_calls(load(folder), PROMPT, ["encoder.layer.*"]), tmp_path)
+    result = judge_trace(folder, trace | {"input.token_type_ids": IDS[:, :3] * 0})
+    assert_refused(result, "trace")
+    assert "pooler" not in result.stderr
 
 
 def test_a_trace_of_auto_model_needs_no_map(judge_trace, tmp_path):

@@ -50,7 +50,6 @@ class Planner:
         except InputError:
             raise
         except BAD_ARGUMENTS as error:
-            refuse_missing(script.oracle.absent)
             if not self._is_the_traces_fault(error):
                 raise
             said = textwrap.shorten(str(error), LONGEST_ERROR)

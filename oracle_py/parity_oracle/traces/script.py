@@ -68,7 +68,7 @@ class TraceScript:
         # The survey fills in the first. It sets the second if the model does not run on the inputs.
         self.streams: dict[Place, Stream] = {}
         self.refusal: InputError | None = None
-        self.requested = dumped.request and inputs.against_request(processors, dumped.request, self.calls)
+        self.requested = inputs.against_request(processors, dumped.request, self.calls) if dumped.request else None
         if self.requested:
             self.calls[0].given |= self.requested.left_out
         self._has_states = any(place.role == Role.STATE for places in self.names for place in places)
