@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2CLS, get_activation
+from transformers.activations import get_activation
 
 from . import edits
 from .hypothesis import Change, Fit, Hypothesis, plain
+from .prefix import is_activation
 from .scene import Scene, Source, has_weight, verb
 
 EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
@@ -22,11 +23,6 @@ ACTIVATIONS = {
     "relu2": "squared ReLU",
     "sigmoid": "a sigmoid",
 }
-_ACTIVATION_CLASSES = (
-    nn.GELU,
-    nn.SiLU,
-    *(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()),
-)
 
 
 def epsilon_name(module: nn.Module) -> str | None:
@@ -68,10 +64,6 @@ def norm_kind(scene: Scene) -> Iterator[Hypothesis]:
     for names, paths in scene.target_sets(scene.of_kind(lambda module: type(module) is nn.LayerNorm)):
         detail = f"{names} {verb(paths, 'does', 'do')} not subtract the mean; the reference uses a LayerNorm"
         yield Hypothesis("norm-kind", detail, Change({path: partial(uncentred, scene.modules[path]) for path in paths}))
-
-
-def is_activation(module: nn.Module) -> bool:
-    return isinstance(module, _ACTIVATION_CLASSES)
 
 
 def activation_key(module: nn.Module) -> str | None:

@@ -11,9 +11,10 @@ from torch import Tensor
 from . import edits
 from .attention import scaled
 from .hypothesis import Change, Fit, Hypothesis, plain
-from .layers import ACTIVATIONS, activation_key, epsilon_fits, epsilon_name, is_activation, other_activation
+from .layers import ACTIVATIONS, activation_key, epsilon_fits, epsilon_name, other_activation
 from .masks import other_window, window_setting
 from .positions import tables_of
+from .prefix import is_activation
 from .scene import Scene
 from .watcher import Entry, is_within
 

@@ -1,5 +1,6 @@
 """Runs the oracle's current stage again, with something changed."""
 
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from ..session import Session
 from ..states import cast_cache, is_cache_argument, snapshot
 from ..taps import Tap, selected
 from .hypothesis import Change
+from .prefix import Ended
 from .watcher import Entry
 
 # How many stages past the current one a replay goes to read another module's output.
@@ -52,6 +54,8 @@ class Replay(Pass):
         self.rerun = set(session.span) if not self.failing.module else set()
         self.goes_on = change.read_from is not None
         self._stages_past = 0
+        # The next calls whose results are known.
+        self._known: deque[Ended] = deque()
         # The squared distance from the port, in the stages that have been judged and run again.
         self.earlier_error = 0.0
 
@@ -69,6 +73,8 @@ class Replay(Pass):
         return port
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._known and self._known[0].path == call[0]:
+            return self._known.popleft().output
         outline = self.original.outlines.get(call)
         taps = [tap for tap in self._taps.get(call, ()) if not tap.is_before_call]
         is_supplied = all(tap.select == "output" for tap in taps) and bool(taps) and taps[0].stage in self.supplied
@@ -119,6 +125,9 @@ class Replay(Pass):
             forward = self.script.oracle.modules[path].forward
             return forward(*map(given, args), **{name: given(value, name) for name, value in kwargs.items()})
 
+        # A choice among experts may have been settled otherwise since the truth ran.
+        if self.is_truth and self.precision == self.original.precision and not self.session.routing.open:
+            self._known = deque(entry.prefix.unchanged_by(self.change))
         self.script.oracle.states.write(self.original.step_start.get("states", {}))
         with computing_in(self.precision), listening(self):
             own = selected(called(entry.path, entry.args, entry.kwargs), self.failing.select)

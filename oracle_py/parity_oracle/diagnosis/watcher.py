@@ -1,6 +1,7 @@
 """Keeps what the truth gave to the current stage's module, so that the module can run again alone."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from ..precision import is_rotary
 from ..session import Session
 from ..taps import selected
 from .hypothesis import Change
+from .prefix import Prefix
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Entry:
     first_tensor: Tensor | None
     # The calls of rotary modules whose result is one of the arguments, by path.
     tables: dict[str, Call]
+    prefix: Prefix
     # The outputs of its children that have the shape of its input, by path.
     outputs: dict[str, Tensor] = field(default_factory=dict)
 
@@ -73,8 +76,12 @@ class Watcher:
             given = [*args, *kwargs.values()]
             tables = {path: table for path, table in self._tables if any(table.output is value for value in given)}
             first = first_tensor(args, kwargs)
-            self._entry, self._version = Entry(path, args, kwargs, first, tables), getattr(first, "_version", 0)
-        output = self._compute(call, forward, args, kwargs)
+            self._entry = Entry(path, args, kwargs, first, tables, Prefix(self._session.script.oracle.modules))
+            self._version = getattr(first, "_version", 0)
+        run = partial(self._compute, call, forward, args, kwargs)
+        output = (
+            self._entry.prefix.follow(path, run) if self._entry and path.startswith(f"{self._entry.path}.") else run()
+        )
         entry = self._entry
         if path in self._rotary:
             self._tables.append((path, Call(args, kwargs, output)))
