@@ -34,7 +34,7 @@ class Precision:
     original_weights: bool = False
     # In a truth, the dtype of the port that it is the truth for.
     port: torch.dtype | None = None
-    # Whether attention may run in a fused kernel, which rounds otherwise than eager.
+    # Whether attention and products may run in quicker kernels, which round otherwise than eager.
     fused: bool = False
     hollow: Hollow | None = None
     # Set while a hollow module runs.
@@ -58,6 +58,7 @@ def truth_for(dtype: torch.dtype) -> Precision:
 
 
 _REPLACEMENTS = products.REPLACEMENTS | chooser.REPLACEMENTS
+_FUSED_REPLACEMENTS = _REPLACEMENTS | products.IN_ANY_ORDER
 
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -90,7 +91,7 @@ class _Arithmetic(TorchFunctionMode):
             return products.filled(shape, precision.fill, args)
         if precision.inputs:
             args = with_rounded_input(func, args, precision.inputs)
-        function = _REPLACEMENTS.get(func, func)
+        function = (_FUSED_REPLACEMENTS if precision.fused else _REPLACEMENTS).get(func, func)
         return _in_f64(function, args, kwargs) if precision.throughout else function(*args, **kwargs)
 
 

@@ -20,7 +20,8 @@ Function = Callable[..., Any]
 # A larger matrix is converted a slice at a time. For a few rows, the slice should stay in cache.
 SLICE_ELEMENTS = 1 << 19
 MANY_ROWS = 32
-
+# From this many multiply-adds on, a product repays oneDNN's making a kernel for its shape.
+LARGE_PRODUCT = 1 << 23
 
 _device = torch.device("cpu")
 
@@ -66,12 +67,21 @@ def working_dtype(operand: Tensor) -> torch.dtype:
     return operand.dtype if _device.type != "cpu" or _cpu_multiplies(operand.dtype) else torch.float32
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In the input's dtype, whatever the weight is stored in."""
+def _quickest_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch gives f32 to MKL, which leaves half of an AMD CPU's vector unused."""
+    is_large = weight.ndim == 2 and input.numel() * len(weight) >= LARGE_PRODUCT and input.numel() > input.shape[-1]
+    if is_large and input.dtype == torch.float32 and input.is_cpu and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    return functional.linear(input, weight, bias)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, in_any_order: bool = False) -> Tensor:
+    """In the input's dtype, whatever the weight is stored in. `in_any_order` lets f32 sums differ from eager's."""
     dtype, rows = input.dtype, input.shape[:-1].numel()
-    multiply, is_ready = on_device(functional.linear), weight.dtype == dtype and not isinstance(weight, Deferred)
+    is_ready = weight.dtype == dtype and not isinstance(weight, Deferred)
     # One row is bound by reading the weight, and torch has a good kernel for it.
     working = dtype if rows == 1 and is_ready and weight.is_contiguous() else working_dtype(input)
+    multiply = on_device(_quickest_linear if in_any_order or working != dtype else functional.linear)
     if is_ready and working == dtype:
         return multiply(input, weight, bias)
     wide_input = input.to(working)
@@ -156,3 +166,4 @@ REPLACEMENTS: dict[Function, Function] = {
     functional.linear: linear,
     torch._grouped_mm: lambda input, weight, offs, **_: grouped(input, weight, offs),
 }
+IN_ANY_ORDER: dict[Function, Function] = {functional.linear: functools.partial(linear, in_any_order=True)}

@@ -86,7 +86,7 @@ class Survey(Pass):
         places = [place for names in script.names for place in names]
         are_known = all(place.module in script.oracle.modules and place.select != "keys" for place in places)
         if are_known and not script.oracle.absent:
-            self.precision = replace(plain, hollow=Hollow(frozenset(self.blocks), HOLLOW_FILL))
+            self.precision = replace(plain, hollow=Hollow(frozenset(self.blocks), HOLLOW_FILL), fused=True)
             # Any error comes again below, from real values.
             with suppress(Exception):
                 found = self._steps()
