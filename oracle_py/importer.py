@@ -30,6 +30,8 @@ class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # typ
 def root(sources: dict[str, str]) -> Any:
     # Idle torch threads would otherwise spin on the cores that the port needs next.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    # Large tensors then take a fault for every 2 MiB, and not for every page.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Results go to stdout, so nothing that a library prints may.
     sys.stdout = sys.stderr
     sys.meta_path.insert(0, Embedded(sources))

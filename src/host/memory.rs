@@ -1,5 +1,7 @@
 //! Keeps page faults out of the way: on a virtual machine they can cost as much as the arithmetic.
 
+use std::mem::MaybeUninit;
+
 use rayon::prelude::*;
 
 const PAGE: usize = 4096;
@@ -17,11 +19,20 @@ pub fn reuse_freed() {
     }
 }
 
+/// One fault then brings 2 MiB. A kernel that has no such pages refuses, which does no harm.
+fn prefer_huge_pages(block: &mut [MaybeUninit<u8>]) {
+    let before = block.as_ptr().align_offset(PAGE);
+    let pages = &mut block[before..];
+    // SAFETY: the range lies within the block and starts on a page. This advice changes no contents.
+    unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_HUGEPAGE) };
+}
+
 /// Faults a block in on every thread and frees it, for a single-threaded copy that is about to allocate.
 pub fn touch_ahead(bytes: usize) {
     if bytes > PAGE * PAGES_PER_THREAD {
         // The extra page leaves room for the next owner's header.
         let mut block = Box::<[u8]>::new_uninit_slice(bytes + PAGE);
+        prefer_huge_pages(&mut block);
         block.par_chunks_mut(PAGE).with_min_len(PAGES_PER_THREAD).for_each(|page| {
             std::hint::black_box(page[0].write(0));
         });
