@@ -31,3 +31,7 @@ def test_each_program_is_stored_once(parity, tmp_path):
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_a_16_bit_port_passes_on_a_cpu_without_16_bit_instructions(parity, dtype):
     assert_passes(parity(*TEXT, "--dtype", dtype, "--iree-flag=--iree-llvmcpu-target-cpu=generic"))
+
+
+def test_several_slots_pass_on_a_cpu_with_narrow_vectors(parity):
+    assert_passes(parity(*TEXT, "--slots", 3, "--iree-flag=--iree-llvmcpu-target-cpu=generic"))

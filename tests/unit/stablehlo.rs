@@ -89,3 +89,15 @@ fn multiplying_in_f32_leaves_no_16_bit_product_and_keeps_every_rounding() {
     assert!(!widened.lines().any(is_narrow_product));
     assert_eq!(native.matches("reduce_precision").count(), widened.matches("reduce_precision").count());
 }
+
+#[test]
+fn only_narrow_vectors_get_a_kernel_of_their_own_for_few_rows() {
+    let (_checkpoint, model) = shallow("llama", DType::F32);
+    let has_own_kernel = |lanes| {
+        let kernels = Kernels { weight_tile: Some(Tile { rows: lanes, columns: 1 }), ..NATIVE };
+        let graphs = model.spec.smallest_graphs(DType::F32, &|_| DType::Bf16, kernels).unwrap();
+        graphs.iter().any(|(_, module)| module.text.contains("linalg.generic"))
+    };
+    assert!(has_own_kernel(8));
+    assert!(!has_own_kernel(16));
+}

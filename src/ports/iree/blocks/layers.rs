@@ -43,6 +43,10 @@ impl Linear {
             return b.dot(x, self.matrix(b), 0, [1, 1]);
         };
         let x = if b.kernels.multiplies_in_f32 { x.wide().settled() } else { x };
+        let is_only_widened = [DType::F32, packed.dtype()].contains(&b.dtype);
+        if is_only_widened && x.is_few_rows_for(packed) {
+            return x.times_packed(packed);
+        }
         let convert = |weight: Value<'g>| weight.to(b.dtype).to(x.dtype());
         // With more rows than outputs IREE swaps the operands, and its kernel then converts slowly.
         let weight = match x.dim(0) > self.outputs() && packed.dtype() != x.dtype() {

@@ -4,6 +4,7 @@
 //! mistake is kept and reported by [`Graph::finish`], before IREE sees anything.
 
 mod arithmetic;
+mod few_rows;
 mod movement;
 mod packing;
 
