@@ -76,7 +76,7 @@ calibrate *arguments: build
 sweep *arguments: build
     PYTHONPATH=python:tools python -m sweep "$@"
 
-# Score the catalogue's faults, and faults that no hypothesis was written for; --only PART picks a part
+# Score the catalogue's faults, and faults from outside it; --only PART picks a part
 selftest *arguments: build
     PYTHONPATH=python:tools python -m planted "$@"
 

@@ -1,4 +1,4 @@
-"""Scores parity on faults that its hypotheses were not written for, and finds the smallest fault that it catches."""
+"""Scores parity on faults from outside its catalogue, and finds the smallest fault that it catches."""
 
 import argparse
 import sys
