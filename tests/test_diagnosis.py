@@ -181,6 +181,17 @@ def test_a_gain_below_the_floor_is_a_breach_with_its_cause(judged):
     assert confirmed(result)["detail"].startswith("the output of `mlp` is scaled: it is 1.0")
 
 
+def test_a_similar_activation_below_the_floor_is_a_breach_with_its_cause(parity, checkpoints, tmp_path):
+    architecture = sweep.ARCHITECTURES["gemma2"]
+    port = sweep.load_port(architecture, checkpoints("gemma2"), "bf16")
+    for layer in port.model.layers:
+        layer.mlp.act_fn = transformers.activations.QuickGELUActivation()
+    sweep.record(port, long_prompt(), tmp_path / "trace")
+    words = ("run", "--model", checkpoints("gemma2"), "--trace", tmp_path / "trace")
+    assert_passes(parity(*words, "--no-below-floor"))
+    assert confirmed(parity(*words))["name"] == "activation"
+
+
 def test_a_gain_in_decode_steps_only_is_found_in_one(judged):
     def fault(layer):
         scale_output(layer.mlp, 1.05, only_if=lambda output: output.shape[1] == 1)
