@@ -11,8 +11,9 @@ const PAGES_PER_THREAD: usize = 256;
 /// Makes malloc reuse large blocks. By default it maps each one afresh. Call it before any thread starts.
 pub fn reuse_freed() {
     #[cfg(target_env = "gnu")]
-    // Only the main arena can hold a block above 64 MiB.
-    for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, 1 << 29)]
+    // Only the main arena can hold a block above 64 MiB. Trimming it would undo `touch_ahead`.
+    for (setting, value) in
+        [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, i32::MAX)]
     {
         // SAFETY: `mallopt` takes two integers, and changes only how later requests are served.
         unsafe { libc::mallopt(setting, value) };

@@ -76,7 +76,7 @@ pub fn run(args: &TimingArgs) -> Result<()> {
     let shape =
         CacheShape { slots: args.slots.unwrap_or(1), context: buckets::rows(prepared.context_needed()) };
     let mut engine = Engine::new(&model, args.inference.port_args.target(), shape, Box::new(|_| ()))?;
-    engine.warm_up(&prepared)?;
+    engine.warm_up(&prepared, &|| true)?;
     for _ in 0..args.rounds {
         engine.reset();
         let timed = match args.slots {

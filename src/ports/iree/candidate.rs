@@ -102,6 +102,7 @@ impl Candidate for Iree {
         let on_compile = |title: &str| events.send(Event::Activity(format!("compiling {title}")));
         let engine = Engine::new(&job.model, target.clone(), *cache, Box::new(on_compile))?;
         engine.precompiler().compile(&job.model, &job.prepared[0][0], &on_compile, has_time)?;
+        engine.warm_up(&job.prepared[0][0], has_time)?;
         Ok(Started { port: Box::new(Running { iree: self, engine, events }), naming: job.naming() })
     }
 

@@ -90,10 +90,10 @@ impl<'m> Engine<'m> {
         self.active() < self.shape.slots
     }
 
-    /// Loads every program and weight that a request needs.
-    pub fn warm_up(&self, prepared: &Prepared) -> Result<()> {
+    /// Loads the programs and weights that a request needs, in its order, for as long as `go_on` says.
+    pub fn warm_up(&self, prepared: &Prepared, go_on: &dyn Fn() -> bool) -> Result<()> {
         let stages = prepared.stages(&self.model.spec, self.shape);
-        stages.into_iter().try_for_each(|stage| self.executor.load_weights(stage))
+        stages.into_iter().take_while(|_| go_on()).try_for_each(|stage| self.executor.load_weights(stage))
     }
 
     /// A handle that any thread can compile this engine's programs with. Make one, and clone it.

@@ -100,7 +100,7 @@ impl Interpreter {
         Ok(())
     }
 
-    /// The imports take seconds, so a run starts them first and compiles meanwhile.
+    /// The imports take seconds, so a run starts them first and prepares the port meanwhile.
     pub fn start_in_background() {
         let variables = python::CopiedVariables::take();
         // Imports recurse deeply. If the thread cannot start, the first use does the work.
