@@ -5,12 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .measure import PARITY, Row, at_most, command
+from .measure import PARITY, ROUNDS, Row, at_most, command
 
 # The cheapest run that there is, so that the gate's own bookkeeping weighs as much as it can.
 RUN = '[[run]]\nname = "{}"\nfamilies = ["llama"]\ngolden = true\ncases = ["text_only"]\n'
 FEW, MANY = 10, 100
-ROUNDS = 3
 
 
 def _children_cpu_seconds() -> float:

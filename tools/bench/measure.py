@@ -15,6 +15,8 @@ import PIL.Image
 
 PARITY = Path(__file__).parents[2] / "target/release/parity"
 GIB = 1 << 30
+# Of a measurement whose best round counts.
+ROUNDS = 3
 PROMPT = "Describe this picture."
 
 

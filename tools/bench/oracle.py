@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .measure import GIB, PARITY, Row, at_most, command, judged
+from .measure import GIB, PARITY, ROUNDS, Row, at_most, command, judged
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MEMORY_CAP = 3 * GIB // 2
@@ -19,25 +20,22 @@ def _traces(job: str, folder: Path, *arguments: object) -> Any:
     return json.loads(command(sys.executable, "-m", "bench.traces", job, folder, *arguments).stdout)
 
 
-def _processor_seconds(*words: object, env: dict[str, str] | None = None) -> float:
-    """Of a whole command on one thread. Unlike the clock, other work on the machine hardly moves it."""
-    before = os.times()
-    judged("run", *words, "--threads", 1, env={**os.environ, **(env or {})})
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
+def _processor_seconds(run: Callable[[], object]) -> float:
+    """Of the command that `run` starts. Unlike the clock, other work on the machine hardly moves it."""
+    return min(timeit.repeat(run, timer=lambda: sum(os.times()[2:4]), repeat=ROUNDS, number=1))
 
 
 def in_forward_passes(folder: Path) -> Iterator[Row]:
     eager = _traces("smolvlm", folder, SMOLVLM)["eager_seconds"]
 
+    def words(trace: str) -> list[object]:
+        return ["run", "--model", SMOLVLM, "--trace", folder / f"{trace}.safetensors", "--threads", 1]
+
     def seconds(trace: str, *flags: str, env: dict[str, str] | None = None) -> float:
-        return _processor_seconds("--model", SMOLVLM, "--trace", folder / f"{trace}.safetensors", *flags, env=env)
+        return _processor_seconds(lambda: judged(*words(trace), *flags, env={**os.environ, **(env or {})}))
 
     # A trace that is refused once the model has loaded takes only the start-up.
-    before = os.times()
-    unfit = ["--trace", folder / "unfit.safetensors", "--threads", 1, "--out", folder / "refused"]
-    command(PARITY, "run", "--model", SMOLVLM, *unfit, code=2)
-    start_up = sum(os.times()[2:4]) - sum(before[2:4])
+    start_up = _processor_seconds(lambda: command(PARITY, *words("unfit"), "--out", folder / "refused", code=2))
     against = f"one eager pass {eager:.1f} s"
     spent = {flags: seconds("f32", *flags) - start_up for flags in ((), ("--fast",))}
     for (flags, own), target in zip(spent.items(), (3, 1.5), strict=True):

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 
 import sweep
 
-from .measure import PROMPT, picture
+from .measure import PROMPT, ROUNDS, picture
 
 # 0.4 GiB of experts in each layer.
 EXPERTS = {"hidden_size": 1024, "moe_intermediate_size": 1088, "num_experts": 64, "num_experts_per_tok": 4}
@@ -32,10 +33,9 @@ def smolvlm(folder: Path, name: str) -> dict[str, float]:
     model = load(name, dtype=torch.float32, attn_implementation="eager")
     sweep.record(model, inputs, folder / "f32.safetensors", steps=0)
     save_file({"input.unknown": torch.zeros(1), "lm_head": torch.rand(9)}, folder / "unfit.safetensors")
-    start = time.process_time()
     with torch.no_grad():
-        model(**inputs)
-    return {"eager_seconds": time.process_time() - start}
+        passes = timeit.repeat(lambda: model(**inputs), timer=time.process_time, repeat=ROUNDS, number=1)
+    return {"eager_seconds": min(passes)}
 
 
 def _as_published(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
