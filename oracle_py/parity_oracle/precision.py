@@ -19,7 +19,7 @@ DTYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f
 
 @dataclass(frozen=True)
 class Hollow:
-    """Modules whose values nobody needs. Their products give `fill` in the right shape, and read no weight."""
+    """Modules whose values nobody needs. Their costly calls give `fill` in the right shape, and read no weight."""
 
     modules: frozenset[str]
     fill: float
@@ -87,8 +87,8 @@ class _Arithmetic(TorchFunctionMode):
         precision, kwargs = active.precision, kwargs or {}
         if precision is None:
             return func(*args, **kwargs)
-        if precision.fill is not None and (shape := products.shape_of_product(func, args)):
-            return products.filled(shape, precision.fill, args)
+        if precision.fill is not None and (shape := products.shape_if_costly(func, args)):
+            return products.filled(shape, precision.fill, (*args, *kwargs.values()))
         if precision.inputs:
             args = with_rounded_input(func, args, precision.inputs)
         function = (_FUSED_REPLACEMENTS if precision.fused else _REPLACEMENTS).get(func, func)

@@ -134,8 +134,10 @@ def _widened(function: Function) -> Function:
     return call
 
 
-def shape_of_product(function: Function, args: tuple[Any, ...]) -> tuple[int, ...] | None:
-    """Of the calls by which models apply their large weights. None for any other."""
+def shape_if_costly(function: Function, args: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """Of the result, for the calls in which a block spends its time. None for any other."""
+    if function in (functional.gelu, functional.silu, functional.layer_norm) and args:
+        return tuple(args[0].shape)
     if function is functional.linear and len(args) >= 2:
         return (*args[0].shape[:-1], *args[1].shape[:-1])
     if function in (torch._grouped_mm, torch.bmm) and len(args) >= 2:
@@ -149,7 +151,7 @@ def filled(shape: tuple[int, ...], fill: float, operands: tuple[Any, ...]) -> Te
     """It is made from an element of each activation, so that whoever follows the data sees it flow."""
     activations = [one for one in operands if isinstance(one, Tensor) and not isinstance(one, Deferred | nn.Parameter)]
     corners = [one[(slice(1),) * one.ndim].sum() for one in activations]
-    return sum(corners, torch.zeros(())).to(operands[0].dtype).expand(shape).clone().fill_(fill)
+    return sum(corners, torch.zeros(())).to(operands[0].dtype).fill_(fill).expand(shape).clone()
 
 
 _PRODUCTS: list[Function] = [

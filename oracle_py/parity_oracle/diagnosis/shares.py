@@ -100,8 +100,11 @@ class Gauge:
         """`one - other`, weighed, as `[rows, width]`."""
         dtype = torch.float64 if self.is_exact or torch.float64 in (one.dtype, other.dtype) else torch.float32
         one, other = self._rows(one).to(dtype), self._rows(other).to(dtype)
+        difference = one - other
         # Both sides may mask with an infinity.
-        return (one - other).masked_fill_(one == other, 0).float().mul_(self._scale)
+        if not difference.sum().isfinite():
+            difference.masked_fill_(one == other, 0)
+        return difference.float().mul_(self._scale)
 
     def floors(self, difference: Tensor) -> float:
         size = float(difference.norm()) / self.noise
