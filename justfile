@@ -24,7 +24,7 @@ parity *arguments: build
 
 # Lints, types and all tests
 test: lint build _browser _llama-cpp-if-possible unit-tests recorder-only
-    pytest -n 2 --dist worksteal
+    pytest -n 2 --dist worksteal -rfEs
     target/release/parity gate
 
 # rustfmt, clippy, ruff and mypy

@@ -4,13 +4,39 @@ import json
 from pathlib import Path
 
 import PIL.Image
+import pytest
+import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoProcessor
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
+import sweep
 from helpers import PICTURES, SMOLLM, SMOLVLM, assert_exact_tokens, assert_passes, breach, stages
 
 
+def skip_unless_served(model):
+    """A mirror of the hub may lack a model. Hugging Face's own client asks, so that no fault of parity's is hidden."""
+    try:
+        snapshot_download(model, allow_patterns=["config.json"])
+    except OSError as error:
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if status not in (403, 404):
+            raise
+        pytest.skip(f"the hub answers {status} for {model}")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_distilgpt2_passes_with_fused_attention_and_a_cache(parity, tmp_path, dtype):
+    model = "distilbert/distilgpt2"
+    inputs = AutoTokenizer.from_pretrained(model)("The capital of France is", return_tensors="pt")
+    sweep.record(AutoModelForCausalLM.from_pretrained(model, dtype=dtype), dict(inputs), tmp_path / "trace")
+    result = parity("run", "--model", model, "--trace", tmp_path / "trace")
+    assert_passes(result)
+    assert {"transformer.h.5", "step.2.transformer.h.5"} <= stages(result, "pass").keys()
+    assert result.report["provenance"]["checkpoint"]["weights"] == "published"
+
+
 def test_smollm2_passes_in_f32_and_bf16(parity):
+    skip_unless_served(SMOLLM)
     words = ("run", "--model", SMOLLM, "--prompt", "What is the capital of France?", "--max-new-tokens", 7)
     exact = parity(*words)
     assert_passes(exact)
