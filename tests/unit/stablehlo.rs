@@ -88,6 +88,8 @@ fn multiplying_in_f32_leaves_no_16_bit_product_and_keeps_every_rounding() {
     assert!(native.lines().any(is_narrow_product));
     assert!(!widened.lines().any(is_narrow_product));
     assert_eq!(native.matches("reduce_precision").count(), widened.matches("reduce_precision").count());
+    let waits = |text: &str| text.matches("optimization_barrier").count();
+    assert!(waits(&widened) <= waits(&native));
 }
 
 #[test]

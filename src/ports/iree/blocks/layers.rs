@@ -42,7 +42,7 @@ impl Linear {
         else {
             return b.dot(x, self.matrix(b), 0, [1, 1]);
         };
-        let x = if b.kernels.multiplies_in_f32 { x.wide().settled() } else { x };
+        let x = if b.kernels.multiplies_in_f32 { x.widened_apart() } else { x };
         let is_only_widened = [DType::F32, packed.dtype()].contains(&b.dtype);
         if is_only_widened && x.is_few_rows_for(packed) {
             return x.times_packed(packed);
@@ -185,6 +185,7 @@ impl Mlp {
             None => self.activation.apply(self.up.apply(b, x)),
         };
         // Fused with the packing of 16-bit values, the activation runs at half its speed.
-        self.down.apply(b, if b.dtype == DType::F32 { inner } else { inner.settled() })
+        let packs_16_bits = b.dtype != DType::F32 && !b.kernels.multiplies_in_f32;
+        self.down.apply(b, if packs_16_bits { inner.settled() } else { inner })
     }
 }

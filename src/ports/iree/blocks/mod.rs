@@ -86,8 +86,8 @@ impl<'g> Builder<'g> {
         // widened as it is read, so that no f32 copy of a weight or a cache is made.
         let size = |x: Value<'g>| x.shape().iter().product::<usize>();
         match size(left) <= size(right) {
-            true => left.wide().settled().dot(right.wide(), batch, axes[0], axes[1]),
-            false => left.wide().dot(right.wide().settled(), batch, axes[0], axes[1]),
+            true => left.widened_apart().dot(right.wide(), batch, axes[0], axes[1]),
+            false => left.wide().dot(right.widened_apart(), batch, axes[0], axes[1]),
         }
     }
 

@@ -88,6 +88,12 @@ impl<'g> Value<'g> {
         self.graph.define(ty, expression)
     }
 
+    /// In f32, with the conversion hidden from what uses it. Unlike [`Self::settled`], it makes the host wait for nothing.
+    pub fn widened_apart(self) -> Self {
+        let wide = self.wide();
+        self.graph.define(wide.ty(), format_args!("flow.tensor.clone {wide} : {}", wide.ty()))
+    }
+
     /// Keeps the compiler from fusing what made this value with what uses it.
     pub fn settled(self) -> Self {
         self.graph.define(self.ty(), format_args!("stablehlo.optimization_barrier {self} : {}", self.ty()))
