@@ -88,8 +88,19 @@ fn multiplying_in_f32_leaves_no_16_bit_product_and_keeps_every_rounding() {
     assert!(native.lines().any(is_narrow_product));
     assert!(!widened.lines().any(is_narrow_product));
     assert_eq!(native.matches("reduce_precision").count(), widened.matches("reduce_precision").count());
-    let waits = |text: &str| text.matches("optimization_barrier").count();
-    assert!(waits(&widened) <= waits(&native));
+}
+
+#[test]
+fn multiplying_in_f32_adds_no_wait_to_a_decode_step() {
+    let (_checkpoint, model) = shallow("llama", DType::Bf16);
+    let waits = |dtype, multiplies_in_f32| -> Vec<usize> {
+        let kernels = Kernels { multiplies_in_f32, ..NATIVE };
+        let graphs = model.spec.smallest_graphs(dtype, &|_| DType::Bf16, kernels).unwrap();
+        let decoding = graphs.iter().filter(|(stage, _)| stage.title(&model.spec).contains("decode"));
+        decoding.map(|(_, module)| module.text.matches("optimization_barrier").count()).collect()
+    };
+    assert_eq!(waits(DType::Bf16, true), waits(DType::F32, false));
+    assert_ne!(waits(DType::Bf16, false), waits(DType::F32, false));
 }
 
 #[test]
