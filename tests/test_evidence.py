@@ -36,7 +36,9 @@ def test_a_step_whose_only_token_is_padding_is_not_judged(judge_trace, tiny, lla
 def test_a_port_that_died_in_a_later_step_is_incomplete(judge_trace, tiny, llama_trace):
     result = judge_trace(tiny("llama"), without(llama_trace, "step.1.model", "step.1.lm_head", "step.1.output"))
     assert (result.code, result.report["verdict"]) == (2, "incomplete")
-    assert list(stages(result, "not_run")) == ["step.1.output.logits"]
+    assert sorted(stages(result, "not_run")) == [
+        f"step.1.{name}" for name in ("lm_head", "model.layers.0", "model.layers.1", "output.logits")
+    ]
 
 
 def test_positions_are_checked_unless_a_map_trusts_them(judge_trace, shared_checkpoint):
@@ -102,17 +104,20 @@ def test_what_follows_the_last_module_is_judged(judge_trace, tiny, tmp_path, nam
     spoil(model)
     trace = tensors_of(record_calls(model, [{"input_ids": IDS}]), tmp_path)
     breach(judge_trace(tiny(name), trace, QUICK), "output.logits")
-    assert judge_trace(tiny(name), without(trace, "output."), "--require-coverage").code == 2
+    assert judge_trace(tiny(name), without(trace, "output.")).code == 2
 
 
 def test_coverage_is_counted_within_each_step(judge_trace, tiny, llama_trace):
     assert_passes(judge_trace(tiny("llama"), without(llama_trace, "output."), "--require-coverage"))
     sparse = without(llama_trace, "lm_head", "output.")
-    result = judge_trace(tiny("llama"), sparse)
+    result = judge_trace(tiny("llama"), sparse, "--partial")
     assert_passes(result)
     assert result.report["uncovered"] == ["model.norm", "lm_head"]
-    assert "[4 stages; 2 modules not covered; taken on trust: input.input_ids, step.*.input.input_ids]" in result.stdout
-    demanding = judge_trace(tiny("llama"), sparse, "--require-coverage")
+    assert (
+        "[partial; 4 stages; 2 modules not covered; taken on trust: input.input_ids, step.*.input.input_ids]"
+        in result.stdout
+    )
+    demanding = judge_trace(tiny("llama"), sparse, "--partial", "--require-coverage")
     assert (demanding.code, demanding.report["verdict"]) == (2, "incomplete")
 
 

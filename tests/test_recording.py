@@ -161,7 +161,7 @@ def test_a_suite_exposes_what_a_short_prompt_hides(parity, tiny, tmp_path):
     folder = shutil.copytree(tiny("gemma2"), tmp_path / "model")
     edit_json(folder / "config.json", lambda config: config.update(sliding_window=40))
     assert parity("capture", "--model", folder, "--suite", "--out", "suite").code == 0
-    own = parity("run", "--model", folder, "--trace", "suite", "--require-coverage")
+    own = parity("run", "--model", folder, "--trace", "suite", "--partial", "--require-coverage")
     assert_passes(own)
     assert [case["name"] for case in own.report["cases"]] == ["padded_batch", "past_window", "short"]
     assert own.report["unexercised"] == []
@@ -177,7 +177,7 @@ def test_a_suite_exposes_what_a_short_prompt_hides(parity, tiny, tmp_path):
 def test_a_suite_has_two_pictures_of_odd_sizes(parity, shared_checkpoint, tmp_path):
     assert parity("capture", "--model", shared_checkpoint("qwen2_5_vl"), "--suite", "--out", "suite").code == 0
     assert len(load_file(tmp_path / "suite/two_pictures.safetensors")["input.image_grid_thw"]) == 2
-    assert_passes(parity("run", "--model", shared_checkpoint("qwen2_5_vl"), "--trace", "suite"))
+    assert_passes(parity("run", "--model", shared_checkpoint("qwen2_5_vl"), "--trace", "suite", "--partial"))
 
 
 def break_the_oracle():

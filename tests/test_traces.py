@@ -198,7 +198,7 @@ def test_padding_is_neither_judged_nor_substituted(judge, shared_checkpoint, tmp
 def test_a_sparse_trace_says_what_it_leaves_open(judge, shared_checkpoint, tmp_path):
     folder = shared_checkpoint("llama", "default")
     record(load(folder, torch.bfloat16), {"input_ids": IDS}, tmp_path / "trace", modules=["model.layers.1"])
-    result = judge(folder)
+    result = judge(folder, "--partial")
     assert_passes(result)
     assert "coarse" in result.stdout
     assert result.report["uncovered"] == ["model.layers.2", "model.norm", "lm_head"]
@@ -240,7 +240,7 @@ def test_a_map_ignores_reshapes_and_slices(judge, shared_checkpoint, tmp_path):
         np.savez(file, **padded, **{"input.input_ids": IDS, "debug.x": IDS})
     rules = 'ignore = ["debug.*"]\n[rename]\n"blk.*.cafe\u0301" = "model.layers.*"\n[reshape]\n"model.*" = [-1, 64]\n'
     (tmp_path / "map.toml").write_text(rules + '[slice]\n"model.*" = [":-8"]\n', encoding="utf-16", newline="\r\n")
-    assert_passes(judge(folder, "--map", "map.toml"))
+    assert_passes(judge(folder, "--map", "map.toml", "--partial"))
     (tmp_path / "map.toml").write_text(rules + '[slices]\n"model.*" = [":24"]\n')
     assert_refused(judge(folder, "--map", "map.toml"), "map.toml: line 6", "Did you mean `slice`?")
 
@@ -292,12 +292,12 @@ def test_inputs_are_checked_against_either_backend(judge, shared_checkpoint, tmp
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "youtu_vl"])
-def test_a_capture_is_a_trace_that_passes(parity, judge, shared_checkpoint, tmp_path, family):
+def test_a_capture_is_a_trace_whose_stages_pass(parity, judge, shared_checkpoint, tmp_path, family):
     folder = shared_checkpoint(family)
     words = ("capture", "--model", folder, "--image", PICTURES / "wide.png", "--max-new-tokens", 2, "--out", "trace")
     assert "input.pixel_values" in parity(*words).stdout
     assert_refused(parity(*words), "exists")
-    result = judge(folder)
+    result = judge(folder, "--partial")
     assert_passes(result)
     assert (result.report["uncovered"], "step.1.kv.0.key" in stages(result)) == ([], True)
     rewrite(tmp_path / "trace", lambda tensors: {name: t for name, t in tensors.items() if name.startswith("input.")})

@@ -21,6 +21,8 @@ DECODER = SIZES | {"num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 
 SLIDING = DECODER | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 TINY = {
     "llama": ("LlamaForCausalLM", DECODER),
+    "wide_vocabulary": ("LlamaForCausalLM", DECODER | {"vocab_size": 100_000}),
+    "mixture": ("MixtralForCausalLM", DECODER | {"num_local_experts": 6, "num_experts_per_tok": 2}),
     "granite": ("GraniteForCausalLM", DECODER | {"logits_scaling": 8.0}),
     "gemma2": ("Gemma2ForCausalLM", SLIDING | {"attn_logit_softcapping": None, "final_logit_softcapping": 3.0}),
     "bert": ("BertForMaskedLM", SIZES),

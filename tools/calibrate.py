@@ -25,7 +25,7 @@ FAMILIES = [*VISION, "qwen2", "qwen3", "llama", "youtu"]
 TRACED = [name for name in FAMILIES if name != "youtu_vl"]
 DTYPES = ["f32", "bf16", "f16"]
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-STATISTICS = ["whole tensor", "typical row", "worst row", "bias"]
+STATISTICS = ["whole tensor", "typical row", "worst row", "bias", "worst element"]
 WORDS = ["what", "is", "in", "this", "picture", "count", "the", "red", "boxes", "42", "naïve", "why?", "~"]
 OTHER_FLAGS = {
     "IREE, no data tiling": "--iree-global-opt-data-tiling=false",
@@ -80,7 +80,7 @@ def from_trace(model: str | None, family: str, seed: int, dtype: str, variant: s
 
 def lone_norm(seed: int, dtype: str, folder: Path) -> list[object]:
     forked.call(honest_ports.record_lone_norm, folder / "model", dtype, seed, folder / "trace")
-    return ["--model", folder / "model", "--trace", folder / "trace"]
+    return ["--model", folder / "model", "--trace", folder / "trace", "--partial"]
 
 
 def in_jax(kind: str, seed: int, dtype: str, folder: Path) -> list[object]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .case import CaseScript
 from .lockstep import Arrival, Chosen
-from .routing.ledger import Counts, Settled
+from .routing.ledger import ChoiceLimits, Counts, Settled
 from .session import Session
 from .stages import INPUT_IDS
 from .tokenising import Tokenisation, note
@@ -38,9 +38,9 @@ class EitherTokenisation(LockstepWithTotals):
                 self._ids, arrival.has_choices = ids, True
         return arrival
 
-    def choose_as(self, port: Tensor, near_tie: float) -> Chosen:
+    def choose_as(self, port: Tensor, limits: ChoiceLimits) -> Chosen:
         if not self._ids:
-            return super().choose_as(port, near_tie)
+            return super().choose_as(port, limits)
         given = port.flatten().tolist()
         matched = next((tokenisation for tokenisation, ids in self._ids.items() if ids.tolist() == given), None)
         self._notes.add(note(matched))

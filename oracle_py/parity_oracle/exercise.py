@@ -46,9 +46,9 @@ def too_few_pictures(config: Any, pictures: int) -> list[str]:
     return ["several pictures together (one picture only, or none)"] if is_gap else []
 
 
-def unexercised(config: Any, tokens: int, pictures: int) -> list[str]:
+def unexercised(config: Any, tokens: int) -> list[str]:
     """`tokens` is the longest sequence. The words say nothing of it, so that they are the same for any case."""
     gaps = [f"the {title} of {size} tokens (never passed)" for title, size in reaches(config).items() if tokens <= size]
     if (switch := rope_switch(config)) and tokens <= switch:
         gaps.append(f"the RoPE switch at {switch} tokens (never passed)")
-    return gaps + too_few_pictures(config, pictures)
+    return gaps

@@ -1,6 +1,6 @@
 """What Rust asks of one request while it runs, and of a stage that has failed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from .case import CaseScript
 from .diagnosis.hypothesis import Change
 from .diagnosis.questions import Diagnostician, Pair, Questions
 from .diagnosis.replay import replay
-from .routing.ledger import Counts, Settled
+from .routing.experts import ExpertUse
+from .routing.ledger import ChoiceLimits, Counts, Settled
 from .session import Session
-from .stages import Stage
+from .stages import Stage, TokenMargin
 from .wire import Endpoint, Offered
 
 
@@ -31,6 +32,8 @@ class Arrival:
     unquantised: Tensor | None = None
     has_choices: bool = False
     is_quantised: bool = False
+    experts: list[ExpertUse] = field(default_factory=list)
+    margins: list[TokenMargin] = field(default_factory=list)
 
 
 @dataclass
@@ -58,9 +61,9 @@ class Lockstep(Endpoint):
         arrival.has_choices = bool(self._session.routing.open)
         return arrival
 
-    def choose_as(self, port: Tensor, near_tie: float) -> Chosen:
+    def choose_as(self, port: Tensor, limits: ChoiceLimits) -> Chosen:
         session = self._session
-        settled = session.choose_as(port, near_tie, lambda side: replay(session, Change(), is_truth=side))
+        settled = session.choose_as(port, limits, lambda side: replay(session, Change(), is_truth=side))
         return Chosen(session.routing.counts, settled)
 
     def supply(self, port: Tensor) -> None:

@@ -12,7 +12,7 @@ from .passes import MixedPrecision, Offer, Pass, Script
 from .precision import Hollow, Precision, truth_for
 from .rounding import Roundings
 from .routing.chooser import Chooser, choosing
-from .routing.ledger import Ledger, Settled
+from .routing.ledger import ChoiceLimits, Ledger, Settled
 from .routing.search import Again
 from .stages import Stage
 
@@ -148,7 +148,7 @@ class Session:
         self._stages_behind = 0
         return {name: offer for name, offer in offers.items() if offer}
 
-    def choose_as(self, port: Tensor, near_tie: float, again: Again) -> Settled | None:
+    def choose_as(self, port: Tensor, limits: ChoiceLimits, again: Again) -> Settled | None:
         """The current stage under the port's side of each near-tie, unless that is the truth's own."""
         truth, baseline = self.offers["truth"], self.offers["baseline"]
         own = Settled(truth.tensor, baseline.tensor)
@@ -156,7 +156,7 @@ class Session:
             padding = truth.masked_rows[..., None]
             port = port.reshape(own.truth.shape).masked_fill(padding, 0)
             own = Settled(own.truth.masked_fill(padding, 0), own.baseline.masked_fill(padding, 0))
-        settled = self.routing.settle(port, own, near_tie, again)
+        settled = self.routing.settle(port, own, limits, again)
         if settled:
             truth.tensor, baseline.tensor = settled.truth, settled.baseline
         return settled

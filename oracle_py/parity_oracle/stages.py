@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
+import torch
+
 if TYPE_CHECKING:
     from .backdrop import Backdrop
 
@@ -70,6 +72,19 @@ VISION_ROPE = Stage(Holds.VISION_ROPE)
 
 
 @dataclass
+class TokenMargin:
+    """How a token that the port chose stands by the truth's scores. `src/plan/reference.rs` explains the fields."""
+
+    index: int
+    token: int
+    best: int
+    best_score: float
+    shortfall: float
+    noise: float
+    dtype: torch.dtype
+
+
+@dataclass
 class PlannedStage:
     id: Stage
     depends: tuple[Stage, ...] = ()
@@ -84,6 +99,8 @@ class Gaps:
     coarse: bool = False
     uncovered: list[str] = field(default_factory=list)
     trusted: list[str] = field(default_factory=list)
+    missing_outputs: list[str] = field(default_factory=list)
+    unexercised_config: list[str] = field(default_factory=list)
     unexercised: list[str] = field(default_factory=list)
     can_decode: bool = False
 

@@ -7,7 +7,7 @@ use clap::Args;
 use super::options::{MediaArgs, ModelArgs, OracleArgs};
 use crate::error::{Result, refuse};
 use crate::files::folders;
-use crate::formats::safetensors;
+use crate::formats::capture;
 use crate::plan::request::Request;
 use crate::ports::iree::media::decode;
 use crate::references::oracle::ModelOracle;
@@ -52,7 +52,7 @@ pub fn run(args: &CaptureArgs) -> Result<()> {
     progress.show("running the oracle");
     let tensors =
         ModelOracle::load(&checkpoint, args.oracle.trust_remote_code)?.capture(&request, args.dtype)?;
-    safetensors::write(&args.out, &tensors)?;
+    capture::write(&args.out, &tensors)?;
     drop(progress);
     let shown = tensors.iter().filter(|(name, _)| !name.starts_with("step."));
     shown.for_each(|(name, tensor)| say_line(format!("{name:<56} {tensor:?}")));
@@ -72,7 +72,7 @@ fn suite(args: &CaptureArgs) -> Result<()> {
         cases.iter().enumerate().try_for_each(|(index, case)| {
             progress.show(&format!("running {}", case.purpose));
             let tensors = oracle.capture_case(index, args.dtype).map_err(|error| error.about(&case.name))?;
-            safetensors::write(&draft.join(format!("{}.safetensors", case.name)), &tensors)
+            capture::write(&draft.join(format!("{}.safetensors", case.name)), &tensors)
         })
     })?;
     drop(progress);

@@ -1,6 +1,8 @@
 //! Tensor files: safetensors, `.npy`, `.npz`, folders of them, and folders of raw arrays with a manifest.
 
 #[cfg(feature = "harness")]
+pub mod capture;
+#[cfg(feature = "harness")]
 pub mod dump;
 #[cfg(feature = "harness")]
 mod folder;

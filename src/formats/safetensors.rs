@@ -68,9 +68,19 @@ pub fn write<S: AsRef<str>>(path: &Path, tensors: &[(S, Tensor)]) -> Result<()> 
 
 /// Writes tensors with their order, which the format alone does not keep.
 pub fn write_to<S: AsRef<str>>(out: &mut dyn Write, tensors: &[(S, Tensor)]) -> io::Result<()> {
+    write_marked(out, tensors, [])
+}
+
+/// As [`write_to`], with further metadata.
+pub fn write_marked<S: AsRef<str>>(
+    out: &mut dyn Write,
+    tensors: &[(S, Tensor)],
+    marks: impl IntoIterator<Item = (&'static str, String)>,
+) -> io::Result<()> {
     let order: Vec<&str> = tensors.iter().map(|(name, _)| name.as_ref()).collect();
-    let metadata =
+    let mut metadata =
         BTreeMap::from([(SCHEMA_KEY, TRACE_SCHEMA.to_string()), (ORDER_KEY, json!(order).to_string())]);
+    metadata.extend(marks);
     // Widest first keeps every tensor aligned.
     let mut sorted: Vec<_> = tensors.iter().collect();
     sorted.sort_by_key(|(_, tensor)| {

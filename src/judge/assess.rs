@@ -1,6 +1,7 @@
 //! The verdict on one stage.
 
 use super::contract::CONTRACT;
+use super::element;
 use super::metrics::Difference;
 use super::noise::{RowErrors, Scores};
 use crate::plan::Tolerance;
@@ -29,12 +30,12 @@ pub struct Assessment {
     pub is_own: bool,
 }
 
+/// A stage starts as not run, and only a comparison that it has met makes it pass.
 pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<FixedLimit>) -> Assessment {
     let (report, fits) =
         (StageReport::not_run(&expected.stage), actual.unbatched_shape() == expected.truth.unbatched_shape());
     let mut assessment =
         Assessment { report, breach: None, actual: actual.clone(), rows: None, fits, is_own: true };
-    assessment.report.status = Status::Pass;
     if !fits {
         assessment.fail(Breach::new(shape_message(actual, &expected.truth)));
         return assessment;
@@ -42,7 +43,8 @@ pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<FixedLimit>) ->
     assessment.actual =
         without_padding(&actual.reshape(expected.truth.shape()), expected.masked_rows.as_ref());
     if expected.truth.len() == 0 {
-        assessment.report.reason = Some("it is empty on both sides".into());
+        (assessment.report.status, assessment.report.reason) =
+            (Status::Pass, Some("it is empty on both sides".into()));
     } else if expected.masked_rows.as_ref().is_some_and(|rows| !rows.bytes().contains(&0)) {
         assessment.report.skip("the attention mask marks every one of its rows as padding");
     } else if !expected.truth.dtype().is_float() {
@@ -168,6 +170,8 @@ impl Assessment {
                 truth.len()
             );
             self.fail_at(problem, truth, first, difference.misses, difference.max_absolute);
+        } else {
+            self.report.status = Status::Pass;
         }
     }
 
@@ -215,8 +219,28 @@ impl Assessment {
                 "the reference's own noise ({:.1e}) is too high to judge by",
                 scores.noise_floor
             ));
+        } else {
+            self.by_element(expected, &rows, dtype);
         }
         self.rows = Some(rows);
+    }
+
+    /// The last test, for a stage whose rows are within their limits.
+    fn by_element(&mut self, expected: &Expected, rows: &RowErrors, dtype: DType) {
+        if let Some(limit) = CONTRACT.worst_element(expected, dtype) {
+            let element::WorstElement { flat_index, ratio } = element::worst(&self.actual, expected, rows);
+            self.report.statistics.push(Statistic { name: "worst element".into(), ratio: Num(ratio), limit });
+            if ratio > limit {
+                let (truth, place) = (&expected.truth, expected.truth.coordinates(flat_index));
+                let problem =
+                    format!("is {} its noise floor in the element {place:?}.", Num(ratio).multiple());
+                let gap = (self.actual.at(flat_index) - truth.at(flat_index)).abs();
+                let beyond = Tolerance { atol: gap * limit / ratio, rtol: 0.0 };
+                let difference = Difference::of(&self.actual, truth, beyond);
+                return self.fail_at(problem, truth, flat_index, difference.misses, difference.max_absolute);
+            }
+        }
+        self.report.status = Status::Pass;
     }
 
     fn fail_over_floor(&mut self, truth: &Tensor, rows: &RowErrors, scores: &Scores, dtype: DType) {
@@ -252,8 +276,7 @@ impl Assessment {
 
     /// Whether it has failed, or used up most of some limit.
     pub(super) fn is_near_a_limit(&self) -> bool {
-        const NEAR: f64 = 0.75;
-        let is_near = |statistic: &Statistic| statistic.ratio.0 > NEAR * statistic.limit;
+        let is_near = |statistic: &Statistic| statistic.ratio.0 > CONTRACT.near_limit * statistic.limit;
         self.breach.is_some() || self.report.statistics.iter().any(is_near)
     }
 
@@ -281,6 +304,9 @@ impl Assessment {
         let enforced = gate.enforced.then_some(tolerance);
         self.report.gate = Some(GateMisses { misses: total.misses, reference_misses, enforced });
 
+        if gate.enforced && total.misses == 0 && matches!(expected.noise, Noise::Unknown) {
+            self.report.status = Status::Pass;
+        }
         let Some(first) = total.first_miss.filter(|_| gate.enforced && self.breach.is_none()) else { return };
         self.is_own = false;
         if total.not_finite > 0 {

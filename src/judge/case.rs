@@ -4,8 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::assess::{Assessment, assess};
 use super::choices::{self, Tally};
+use super::coverage::Exercised;
 use super::keeper::Keeper;
-use super::tokens::{Logits, Tokens};
+use super::steps::StepEvidence;
+use super::tokens::{self, Logits, Tokens};
 use super::{Judged, Settings, faint};
 use crate::error::{Error, Result};
 use crate::files::digest;
@@ -25,13 +27,14 @@ struct RequestState<'a> {
     /// The integer stages that have passed.
     plans: HashMap<Holds, Tensor>,
     logits: Option<Logits>,
+    have_logits_failed: bool,
     tokens: Tokens,
 }
 
 #[derive(Default)]
 pub struct Ended {
     pub has_breach: bool,
-    pub has_decoded: bool,
+    pub exercised: Exercised,
     /// Whether a glance was not enough.
     pub is_in_doubt: bool,
 }
@@ -47,6 +50,7 @@ pub struct CaseJudge<'a> {
     /// Of the stages of requests that are run again.
     digests: HashMap<StageId, String>,
     choices: Tally,
+    steps: StepEvidence,
     keeper: Option<Keeper>,
     drawn: usize,
     /// Whether no earlier case had a breach.
@@ -80,6 +84,7 @@ impl<'a> CaseJudge<'a> {
             failed: HashSet::new(),
             digests: HashMap::new(),
             choices: Tally::default(),
+            steps: StepEvidence::default(),
             keeper: settings.folder.map(|folder| Keeper::new(folder, &plan.name)),
             drawn: 0,
             is_run_clean,
@@ -115,7 +120,7 @@ impl<'a> CaseJudge<'a> {
             let stages = step.iter().map(|stage| StageReport::planned(plan, stage)).collect();
             events.send(Event::PlanGrew { case: plan.case, stages });
             self.awaited.extend(step.into_iter().map(|stage| (stage.id, stage.depends)));
-            self.ended.has_decoded = true;
+            self.ended.exercised.has_decoded = true;
         }
         self.awaited.remove(stage).ok_or_else(|| out_of_step(stage, "no such stage"))
     }
@@ -227,6 +232,9 @@ impl<'a> CaseJudge<'a> {
         if let Some(choices) = choices {
             self.choices.judge(choices, &mut assessment);
         }
+        if !self.requests[output.id.request].have_logits_failed {
+            tokens::hold_to_truth(&expected.margins, &mut assessment);
+        }
         self.check_repeat(output, &mut assessment);
         if let Some(cause) = depends.iter().find(|stage| self.failed.contains(stage)) {
             assessment.breach = None;
@@ -238,6 +246,7 @@ impl<'a> CaseJudge<'a> {
             self.ended.is_in_doubt |=
                 faint::test(&mut assessment, expected, expectations, self.settings.events)?;
         }
+        self.steps.judge(&output.id, &mut assessment);
         if self.settings.is_glance {
             self.ended.is_in_doubt |=
                 assessment.report.status != Status::Pass || assessment.is_near_a_limit();
@@ -268,6 +277,7 @@ impl<'a> CaseJudge<'a> {
     fn remember(&mut self, output: &StageOutput<'_>, expected: &Expected, assessment: &Assessment) {
         let (state, holds) = (&mut self.requests[output.id.request], &output.id.holds);
         let passed = assessment.report.status == Status::Pass;
+        state.have_logits_failed |= holds.is_logits() && !passed;
         if *holds == Holds::Logits && assessment.fits {
             state.logits = Some(Logits::new(&output.tensor, expected, passed));
         }
@@ -307,6 +317,7 @@ impl StageSink for CaseJudge<'_> {
             return self.tokens(&output).map(|()| None);
         }
         let mut expected = self.expect(stage)?;
+        self.ended.exercised.add_experts(std::mem::take(&mut expected.experts));
         let choices = match &mut self.requests[stage.request].expectations {
             Some(reference) => choices::settle(&mut **reference, &output.tensor, &mut expected)?,
             None => None,

@@ -18,7 +18,7 @@ pub fn settle(
     if !expected.has_choices {
         return Ok(None);
     }
-    let (choices, pair) = reference.choose_as(actual, CONTRACT.near_tie)?;
+    let (choices, pair) = reference.choose_as(actual, CONTRACT.choices)?;
     if let Some(pair) = pair {
         expected.truth = pair.truth;
         expected.noise = Noise::Baseline(pair.baseline);

@@ -3,10 +3,10 @@
 //!
 //! Changing anything here changes [`VERSION`]; a test holds each version to its limits.
 
-use crate::plan::{Expected, ShareLimits, Tolerance};
+use crate::plan::{ChoiceLimits, Expected, ShareLimits, Tolerance};
 use crate::tensor::{DType, Tensor};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The multiples of the noise floor that an honest port stays within.
 #[derive(Clone, Copy, Debug)]
@@ -39,9 +39,15 @@ pub struct Contract {
     pub share_of_median: f64,
     /// Narrower rows are joined until they are this wide, since a few elements make no statistic.
     pub narrowest_row: usize,
-    /// A token may differ where the truth's margin is within this many of the baseline's largest
-    /// logit errors.
-    pub near_tie: f64,
+    /// One element's error, in multiples of the largest that rounding leaves in its row or column.
+    /// These are for f32, and for anything coarser.
+    worst_element: [f64; 2],
+    /// `--fast` does the full work for a stage that has used this share of some limit.
+    pub near_limit: f64,
+    pub choices: ChoiceLimits,
+    /// A port may flip this many times as many near-ties as the baseline does, plus `spare_flips`.
+    flip_factor: usize,
+    spare_flips: usize,
     pub shares: ShareLimits,
     /// For `compare`, which has no floor: f64, f32, f16 and bf16.
     fixed: [f64; 4],
@@ -57,7 +63,11 @@ pub const CONTRACT: Contract = Contract {
     summation: 0.125,
     share_of_median: 0.5,
     narrowest_row: 16,
-    near_tie: 2.0,
+    worst_element: [32.0, 8.0],
+    near_limit: 0.75,
+    choices: ChoiceLimits { near_tie: 2.0, tie_roundings: 2.0, least_scores: 8, replay_reach: 2.0 },
+    flip_factor: 4,
+    spare_flips: 3,
     shares: ShareLimits { standard_errors: 6.0, misfit: 0.35, least_gain_half: 1.5, least_gain_f32: 24.0 },
     fixed: [1e-9, 1e-4, 4e-3, 2e-2],
 };
@@ -85,6 +95,12 @@ impl Contract {
         }
     }
 
+    /// `None` for a weight, whose quantiser may give up single values on purpose.
+    pub fn worst_element(&self, stage: &Expected, dtype: DType) -> Option<f64> {
+        let is_coarse = stage.is_quantised || dtype.size() <= 2;
+        (!stage.stage.holds.is_weight()).then_some(self.worst_element[usize::from(is_coarse)])
+    }
+
     /// The squared relative error to allow an f32 sum of `terms` terms.
     pub fn plain_loop(&self, terms: usize) -> f64 {
         (self.summation * DType::F32.unit_roundoff()).powi(2) * terms as f64
@@ -105,7 +121,7 @@ impl Contract {
     /// How many near-ties a port may decide the other way, where the baseline does so with
     /// `baseline_flips`. Both are small counts, and a port's noise may be above the baseline's.
     pub fn most_flips(&self, baseline_flips: usize) -> usize {
-        4 * (baseline_flips + 3)
+        self.flip_factor * (baseline_flips + self.spare_flips)
     }
 
     /// The default `rtol` where there is no floor.
@@ -148,7 +164,8 @@ mod tests {
     use super::*;
 
     /// A released line is never edited: new limits get a new version and a new line.
-    const RELEASED: [(u32, &str); 2] = [(1, "f1df8893fa20d011"), (2, "94a5ee2473a66525")];
+    const RELEASED: [(u32, &str); 3] =
+        [(1, "f1df8893fa20d011"), (2, "94a5ee2473a66525"), (3, "0000000000000000")];
 
     #[test]
     fn changing_a_limit_changes_the_version() {

@@ -8,11 +8,13 @@ mod choices;
 pub mod contract;
 mod coverage;
 mod detail;
+mod element;
 mod faint;
 mod glance;
 mod keeper;
 pub mod metrics;
 mod noise;
+mod steps;
 pub mod tokens;
 mod verdict;
 
@@ -21,6 +23,7 @@ use std::path::Path;
 
 pub use assess::{Assessment, FixedLimit, assess};
 use case::CaseJudge;
+use coverage::Exercised;
 pub use noise::RowErrors;
 pub use tokens::argmax;
 pub use verdict::{Shortfall, Waiver, outcome, shortfall};
@@ -90,21 +93,23 @@ impl<'a> Settings<'a> {
 pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<'_>) -> Result<()> {
     let (plans, events) = (reference.plans()?, settings.events);
     plans.iter().for_each(|plan| events.send(Event::Planned(CaseReport::planned(plan))));
-    events.send(Event::Coverage(coverage::of(&plans, false)));
+    events.send(Event::Coverage(coverage::of(&plans, None)));
 
-    let (mut has_breach, mut has_decoded) = (false, false);
+    let (mut has_breach, mut exercised) = (false, Exercised::default());
     for plan in &plans {
         let ended = match glance::pass(plan, port, reference, settings)? {
             Some(ended) => ended,
             None => CaseJudge::new(plan, reference, settings, !has_breach)?.judge(port)?,
         };
         has_breach |= ended.has_breach;
-        if ended.has_decoded && !std::mem::replace(&mut has_decoded, true) {
-            events.send(Event::Coverage(coverage::of(&plans, true)));
-        }
+        exercised.add(ended.exercised);
         if has_breach && !settings.finish_run {
             break;
         }
+    }
+    // A run that was cut short does not show what its input would have reached.
+    if !has_breach || settings.finish_run {
+        events.send(Event::Coverage(coverage::of(&plans, Some(&exercised))));
     }
     reference.notes()?.into_iter().for_each(|note| events.send(Event::Note(note)));
     Ok(())

@@ -1,4 +1,4 @@
-//! A stage's own error against its noise floor, row by row, and the contract's four statistics.
+//! A stage's own error against its noise floor, row by row, and the contract's statistics of rows.
 
 use super::contract::{CONTRACT, Limits};
 use super::metrics::{RowSums, row_sums};

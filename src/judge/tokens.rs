@@ -1,9 +1,10 @@
 //! The rule for tokens: the argmax of the port's own logits, and the truth's unless it is a near-tie.
 
+use super::assess::Assessment;
 use super::contract::CONTRACT;
 use super::metrics::Difference;
 use crate::plan::Tolerance;
-use crate::plan::{Breach, Num, StageId, StageReport, Status, TokenStep};
+use crate::plan::{Breach, Num, StageId, StageReport, Status, TokenMargin, TokenStep};
 use crate::plan::{Expected, Noise};
 use crate::tensor::{DType, Tensor};
 
@@ -16,12 +17,45 @@ pub fn argmax(logits: &[f64]) -> u32 {
         .unwrap_or(0) as u32
 }
 
+/// Why the token is wrong, if it loses to the truth's by more than a near-tie.
+fn objection(margin: &TokenMargin) -> Option<String> {
+    let TokenMargin { index, token, best, shortfall, .. } = *margin;
+    let rounding = CONTRACT.least_noise(margin.dtype, 1, margin.best_score.powi(2)).sqrt();
+    let allowed = CONTRACT.choices.near_tie * margin.noise.max(rounding);
+    let is_near_tie = shortfall <= allowed;
+    (!is_near_tie).then(|| {
+        format!(
+            "has token {token} at index {index}, where the reference prefers {best} by {shortfall:.2e}; a near-tie is {allowed:.2e} at most."
+        )
+    })
+}
+
+/// Fails a trace's tokens that follow the port's own logits, and are not the truth's.
+pub fn hold_to_truth(margins: &[TokenMargin], assessment: &mut Assessment) {
+    let mut wrong = margins.iter().filter_map(|margin| Some((margin, objection(margin)?)));
+    let Some((first, problem)) = wrong.next().filter(|_| assessment.report.status == Status::Pass) else {
+        return;
+    };
+    // The fault is in logits that passed, so no rule of choosing can be its cause.
+    assessment.is_own = false;
+    assessment.fail(Breach {
+        flat_index: Some(first.index),
+        coordinates: assessment.actual.coordinates(first.index),
+        actual: Some(Num(first.token.into())),
+        reference: Some(Num(first.best.into())),
+        mismatches: Some(1 + wrong.count()),
+        elements: Some(assessment.actual.len()),
+        ..Breach::new(problem)
+    });
+}
+
 /// One step's logits, kept until the port says which token it took.
 pub struct Logits {
     own_best: u32,
     truth: Vec<f64>,
     chained_best: Option<u32>,
-    tie_margin: f64,
+    noise: f64,
+    dtype: DType,
     passed: bool,
 }
 
@@ -35,14 +69,13 @@ impl Logits {
             Noise::Recorded { max_absolute, .. } => *max_absolute,
             Noise::Unknown => 0.0,
         };
-        let best = truth[argmax(&truth) as usize];
-        let rounding = CONTRACT.least_noise(expected.dtype.unwrap_or(DType::F32), 1, best * best).sqrt();
         let chained_best = expected.chained.as_ref().map(|chained| argmax(&chained.to_f64()));
         Self {
             own_best: argmax(&actual.to_f64()),
             truth,
             chained_best,
-            tie_margin: CONTRACT.near_tie * noise.max(rounding),
+            noise,
+            dtype: expected.dtype.unwrap_or(DType::F32),
             passed,
         }
     }
@@ -67,25 +100,30 @@ impl Tokens {
             .filter(|(id, _)| *id != reference as usize)
             .map(|(_, &logit)| logit)
             .fold(f64::NEG_INFINITY, f64::max);
-        let shortfall =
-            truth[reference as usize] - truth.get(token as usize).copied().unwrap_or(f64::NEG_INFINITY);
-        let near_tie = token != reference && shortfall <= logits.tie_margin;
+        let best_score = truth[reference as usize];
+        let shortfall = best_score - truth.get(token as usize).copied().unwrap_or(f64::NEG_INFINITY);
+        let Logits { noise, dtype, .. } = logits;
+        let objection = objection(&TokenMargin {
+            index: at,
+            token,
+            best: reference,
+            best_score,
+            shortfall,
+            noise,
+            dtype,
+        });
+        let near_tie = token != reference && objection.is_none();
         let problem = if token != logits.own_best {
             Some(format!(
                 "has token {token} at step {at}, where the argmax of the port's own logits is {}.",
                 logits.own_best
             ))
-        } else if logits.passed && token != reference && !near_tie {
-            let allowed = logits.tie_margin;
-            Some(format!(
-                "has token {token} at step {at}, where the reference prefers {reference} by {shortfall:.2e}; a near-tie is {allowed:.2e} at most."
-            ))
         } else {
-            None
+            objection.filter(|_| logits.passed && token != reference)
         };
         self.problem = self.problem.take().or(problem.map(|problem| (at, problem)));
         self.inherited |= !logits.passed;
-        let margin = Num(truth[reference as usize] - runner_up);
+        let margin = Num(best_score - runner_up);
         self.steps.push(TokenStep {
             token,
             reference,

@@ -22,6 +22,7 @@ pub enum Shortfall<'r> {
         case: &'r CaseReport,
         stage: &'r StageReport,
     },
+    /// Every stage passed, but the stages or the input do not reach far enough.
     Uncovered,
     /// The waiver at this place in the list has nothing to excuse.
     Stale(usize),
@@ -59,7 +60,8 @@ pub fn shortfall<'r>(report: &'r Report, waivers: &[&dyn Waiver]) -> Option<Shor
     if let Some((case, stage)) = with_status(Status::NotRun).find(|open| !is_excused(open)) {
         return Some(Shortfall::Unjudged { case, stage });
     }
-    if report.require_coverage && !report.coverage.uncovered.is_empty() {
+    let has_gaps = !report.coverage.uncovered.is_empty() || !report.coverage.unexercised_config.is_empty();
+    if report.is_partial() && !report.partial || report.require_coverage && has_gaps {
         return Some(Shortfall::Uncovered);
     }
     let excuses_something = |waiver: &&dyn Waiver| {

@@ -104,7 +104,11 @@ pub struct Gaps {
     pub uncovered: Vec<String>,
     /// Inputs that nothing checks.
     pub trusted: Vec<String>,
-    /// What the model can do that this input is too small for.
+    /// The model's outputs that some step does not reach, as a trace would name them.
+    pub missing_outputs: Vec<String>,
+    /// What the config has that this input is too short for, such as a window.
+    pub unexercised_config: Vec<String>,
+    /// What else the model can do that this input is too small for.
     pub unexercised: Vec<String>,
     /// Whether the model keeps a cache, so that a run with no later step has not tried it.
     pub can_decode: bool,

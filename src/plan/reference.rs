@@ -17,6 +17,42 @@ impl Tolerance {
     pub const EXACT: Self = Self { atol: 0.0, rtol: 0.0 };
 }
 
+/// When a discrete choice, of a token or of an expert, may fall either way.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ChoiceLimits {
+    /// The truth's margin is within this many of the baseline's largest errors in the scores.
+    pub near_tie: f64,
+    /// A port may apply a penalty in its own dtype. Scores this many of its gaps apart are then equal.
+    pub tie_roundings: f64,
+    /// A router's error is read from at least this many of a row's best scores.
+    pub least_scores: usize,
+    /// A stage that runs again keeps a choice up to this many near-ties from its own best.
+    pub replay_reach: f64,
+}
+
+/// How a token that the port chose stands by the truth's scores.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct TokenMargin {
+    /// Its place among the port's tokens.
+    pub index: usize,
+    pub token: u32,
+    /// The truth's choice.
+    pub best: u32,
+    pub best_score: f64,
+    /// By how much the port's token loses to that.
+    pub shortfall: f64,
+    /// The baseline's largest error in the scores.
+    pub noise: f64,
+    pub dtype: DType,
+}
+
+/// Which of a router's experts were given a token.
+#[derive(Clone, Debug, Deserialize)]
+pub struct ExpertUse {
+    pub router: String,
+    pub is_used: Vec<bool>,
+}
+
 /// What an honest implementation adds to a stage.
 #[derive(Clone)]
 pub enum Noise {
@@ -51,6 +87,10 @@ pub struct Expected {
     pub longest_sum: usize,
     /// Whether the stage may rest on a discrete choice, such as a router's.
     pub has_choices: bool,
+    /// Of the routers that ran since the last stage.
+    pub experts: Vec<ExpertUse>,
+    /// For a trace's tokens, unless they were sampled.
+    pub margins: Vec<TokenMargin>,
     /// Present where the truth can be read again, so that nobody need hold it.
     pub reload: Option<Loader>,
 }
@@ -70,6 +110,8 @@ impl Expected {
             is_quantised: false,
             longest_sum: 0,
             has_choices: false,
+            experts: Vec::new(),
+            margins: Vec::new(),
             reload: None,
         }
     }
@@ -102,8 +144,8 @@ pub trait Expectations {
     fn next(&mut self) -> Result<Option<Expected>>;
 
     /// The current stage under the choices that the port's tensor shows, if those are near-ties and
-    /// not the truth's own. A near-tie's margin is within `near_tie` of the baseline's largest errors.
-    fn choose_as(&mut self, _tensor: &Tensor, _near_tie: f64) -> Result<(Choices, Option<Pair>)> {
+    /// not the truth's own.
+    fn choose_as(&mut self, _tensor: &Tensor, _limits: ChoiceLimits) -> Result<(Choices, Option<Pair>)> {
         Ok((Choices::default(), None))
     }
 

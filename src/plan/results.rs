@@ -116,8 +116,14 @@ pub struct Report {
     /// Why the run ended without a verdict.
     pub error: Option<String>,
     pub interrupted: bool,
-    /// Whether a module that no stage covers keeps the run from passing.
+    /// Whether a module that no stage covers, or a part of the config that no input reaches, keeps
+    /// the run from passing.
     pub require_coverage: bool,
+    /// Whether it may pass without reaching the model's outputs.
+    pub partial: bool,
+    /// The cases whose traces `parity capture` wrote, so that no port had a part in them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub own_captures: Vec<String>,
     #[serde(flatten)]
     pub coverage: Coverage,
     pub below_floor: BelowFloor,
@@ -176,6 +182,10 @@ pub struct Coverage {
     pub trusted: Vec<String>,
     /// What the model can do that no case was large enough for.
     pub unexercised: Vec<String>,
+    /// Those of them that the config has: a window, a RoPE switch, experts.
+    pub unexercised_config: Vec<String>,
+    /// The model's outputs that some step of a trace does not reach.
+    pub missing_outputs: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -409,6 +419,11 @@ pub struct IntegerDiff {
 }
 
 impl Report {
+    /// Whether it speaks for less than a port, from the model's inputs to its outputs.
+    pub fn is_partial(&self) -> bool {
+        !self.coverage.missing_outputs.is_empty() || !self.own_captures.is_empty()
+    }
+
     pub fn stages(&self) -> impl Iterator<Item = &StageReport> {
         self.cases.iter().flat_map(|case| &case.stages)
     }

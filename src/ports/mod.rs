@@ -89,6 +89,11 @@ pub trait Candidate {
         Ok(None)
     }
 
+    /// The cases that are parity's own output, and no port's.
+    fn own_captures(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     fn identities(&self) -> &[Identity] {
         &[]
     }

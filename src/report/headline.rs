@@ -122,6 +122,9 @@ impl Report {
     pub fn reach(&self) -> String {
         let (uncovered, trusted) = (&self.coverage.uncovered, &self.coverage.trusted);
         let mut parts = vec![counted(self.count(Status::Pass) + self.count(Status::Fail), "stage")];
+        if self.is_partial() {
+            parts.insert(0, "partial".into());
+        }
         if !uncovered.is_empty() {
             parts.push(format!("{} not covered", counted(uncovered.len(), "module")));
         }
@@ -159,17 +162,55 @@ impl Report {
             .and_then(|stage| Some((&stage.name, stage.reason.as_ref()?)));
         match (self.verdict, &self.error, first_reason) {
             (Verdict::Pass, ..) => {
-                format!("All {passed} stages of {} passed.{coarse}", counted(self.cases.len(), "case"))
+                let partial = self.why_partial().map(|why| format!(" The verdict is partial: {why}."));
+                let cases = counted(self.cases.len(), "case");
+                format!("All {passed} stages of {cases} passed.{}{coarse}", partial.unwrap_or_default())
             }
             (_, Some(error), _) => format!("{passed} stages passed and {skipped} were not run: {error}"),
             (_, None, Some((stage, reason))) => format!(
                 "{passed} stages passed and {skipped} were not judged. The first is {stage}: {reason}."
             ),
-            (_, None, None) if self.require_coverage && !self.coverage.uncovered.is_empty() => format!(
-                "{passed} stages passed, but --require-coverage is given and nothing checks {}.",
-                named_or_counted(&self.coverage.uncovered, "module")
-            ),
-            (_, None, None) => format!("{passed} stages passed and {skipped} were not run."),
+            (_, None, None) => match self.coverage_shortfall() {
+                Some(shortfall) => format!("{} passed, but {shortfall}", counted(passed, "stage")),
+                None => format!("{passed} stages passed and {skipped} were not run."),
+            },
+        }
+    }
+
+    fn why_partial(&self) -> Option<String> {
+        match (&self.own_captures[..], &self.coverage.missing_outputs[..]) {
+            ([], []) => None,
+            ([], outputs) => {
+                Some(format!("the trace does not reach {}", named_or_counted(outputs, "output")))
+            }
+            (_, _) if self.cases.len() == 1 => {
+                Some("the trace is parity's own capture, and no port's".into())
+            }
+            (cases, _) => {
+                Some(format!("parity's own capture, and no port, wrote {}", named_or_counted(cases, "trace")))
+            }
+        }
+    }
+
+    /// Why stages that all passed make no pass, and what to do. It follows "but".
+    pub fn coverage_shortfall(&self) -> Option<String> {
+        let (uncovered, unexercised) = (&self.coverage.uncovered, &self.coverage.unexercised_config);
+        match self.why_partial().filter(|_| !self.partial) {
+            Some(why) if self.own_captures.is_empty() => {
+                Some(format!("{why}. Record that too, or give --partial to judge a part on purpose."))
+            }
+            Some(why) => Some(format!("{why}. Feed its inputs to your port, and judge what that dumps.")),
+            None if !self.require_coverage => None,
+            None if !uncovered.is_empty() => Some(format!(
+                "--require-coverage is given and nothing checks {}.",
+                named_or_counted(uncovered, "module")
+            )),
+            None if !unexercised.is_empty() => Some(format!(
+                "--require-coverage is given and the input does not exercise {}. `parity capture --suite` writes \
+                 inputs that do.",
+                unexercised.join("; ")
+            )),
+            None => None,
         }
     }
 }

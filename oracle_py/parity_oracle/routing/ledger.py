@@ -11,8 +11,16 @@ from .search import Again, Search, under
 
 # A score this low is a mask's fill, which differs between dtypes.
 MASKED = -1e30
-# The baseline's error is read from at least this many of a row's best scores.
-LEAST_SCORES = 8
+
+
+@dataclass(frozen=True)
+class ChoiceLimits:
+    """The contract's. `src/plan/reference.rs` explains them."""
+
+    near_tie: float
+    tie_roundings: float
+    least_scores: int
+    replay_reach: float
 
 
 @dataclass
@@ -30,8 +38,8 @@ class Settled:
     baseline: Tensor
 
 
-def _largest_error(truth: Choice, baseline: Choice) -> float:
-    count = min(truth.scores.shape[1], max(truth.own.shape[1] + 1, LEAST_SCORES))
+def _largest_error(truth: Choice, baseline: Choice, least_scores: int) -> float:
+    count = min(truth.scores.shape[1], max(truth.own.shape[1] + 1, least_scores))
     best, places = truth.scores.topk(count)
     errors = (baseline.scores.gather(1, places) - best).abs()
     return float(errors.where(errors.isfinite() & (best > MASKED), 0).max())
@@ -45,7 +53,11 @@ class Ledger:
         self.counts = Counts()
         # Over all steps so far, since one decode step has too few scores to tell.
         self._errors: dict[Site, float] = {}
-        self._near_tie = 0.0
+        self._unmeasured: list[tuple[Choice, Choice]] = []
+        # They come with the first stage that has choices.
+        self._limits: ChoiceLimits | None = None
+        # The truth's choices since the stage before.
+        self.latest: list[Choice] = []
         self._flipped: dict[Site, Wish] = {}
         self._flips_counted = 0
 
@@ -56,13 +68,13 @@ class Ledger:
 
     def enter_stage(self) -> None:
         """Called when both passes stand at the next stage."""
-        self.counts = Counts()
+        self.counts, self.latest, self._unmeasured = Counts(), self.truth.made, []
         if self.truth.made:
             self.close()
             self.open = self.truth.made
         for truth, baseline in zip(self.truth.made, self.baseline.made, strict=False):
             if baseline.taken is truth.taken:
-                self._errors[truth.site] = max(self._errors.get(truth.site, 0), _largest_error(truth, baseline))
+                self._unmeasured.append((truth, baseline))
                 self.counts.made += len(truth.own)
                 self.counts.baseline_flips += int(differing_rows(truth.own, baseline.own).sum())
         self.truth.made, self.baseline.made = [], []
@@ -76,11 +88,14 @@ class Ledger:
     def _tolerances(self, choices: list[Choice]) -> dict[Site, float]:
         measured = [choice for choice in choices if choice.site in self._errors]
         rounded = [choice.site for choice in measured if self._errors[choice.site] or not choice.orders_equals]
-        return {site: self._near_tie * self._errors[site] for site in rounded}
+        return {site: self._limits.near_tie * self._errors[site] for site in rounded} if self._limits else {}
 
-    def settle(self, port: Tensor, stage: Settled, near_tie: float, again: Again) -> Settled | None:
+    def settle(self, port: Tensor, stage: Settled, limits: ChoiceLimits, again: Again) -> Settled | None:
         """The stage under the port's choices, or None if those are the truth's own."""
-        self._near_tie = near_tie
+        self._limits = limits
+        for truth, baseline in self._unmeasured:
+            error = _largest_error(truth, baseline, limits.least_scores)
+            self._errors[truth.site] = max(self._errors.get(truth.site, 0), error)
         tolerances = self._tolerances(self.open)
         if not tolerances or port.numel() != stage.truth.numel():
             return None
@@ -112,10 +127,10 @@ class Ledger:
 
     def replaying(self) -> AbstractContextManager[None]:
         """A replay keeps the stage's choices wherever its own scores leave them near-ties."""
-        if has_chooser() or not self.open:
+        if has_chooser() or not self.open or not self._limits:
             return nullcontext()
         # A baseline's scores can be off by as much again as the margin that the truth allowed.
-        reach, tolerances = 2, self._tolerances(self.open)
+        reach, tolerances = self._limits.replay_reach, self._tolerances(self.open)
         wishes = {
             choice.site: Wish(choice.taken, torch.ones(len(choice.taken), dtype=torch.bool), reach * tolerance)
             for choice in self.open

@@ -65,8 +65,9 @@ class Driver:
         types_name = inputs.token_types_name(self._model)
         if types_name in self._arguments and call.ids is not None and (not call.past or self._media.types(index).any()):
             given.setdefault(types_name, self._media.types(index))
-        if (spatial := self._positions.spatial(index)) is not None:
-            given.setdefault("position_ids", spatial)
+        name = f"{self._prefix}position_ids"
+        if name not in given and (positions := self._positions.unstated(index)) is not None:
+            given[name] = positions
         return given
 
     def call(self, index: int, cache: Any, carried: dict[str, Any], given: dict[str, Any]) -> Any:

@@ -28,6 +28,8 @@ class Check:
     expected: Tensor
     # What the model gets in its place, where the oracle can derive it.
     own: Tensor | None = None
+    # Set where the input shows that the port has lost its cache: the sentence that says so.
+    lost_cache: str | None = None
 
     def is_equal(self) -> bool:
         if self.given.numel() != self.expected.numel():

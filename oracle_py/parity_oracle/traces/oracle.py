@@ -19,11 +19,11 @@ from ..processing import Request
 from ..rounding import Roundings
 from ..session import Passes, Session
 from ..stages import PlannedStage, Role, Stage
-from ..totals import LockstepWithTotals
 from ..wire import Endpoint, Offered
 from . import suite
 from .body import is_of_the_body, is_only_a_body
 from .capture import capture
+from .lockstep import TraceLockstep
 from .planning import BAD_ARGUMENTS, Planner, Surveyed
 from .processors import Processors
 from .script import Dumped, TraceScript
@@ -186,12 +186,12 @@ class Trace(Endpoint):
         return bool(compared)
 
     def session(self, passes: Passes) -> Endpoint:
-        own = LockstepWithTotals(Session(self.script, self._dtype, passes, self._mixed))
+        own = TraceLockstep(Session(self.script, self._dtype, passes, self._mixed), self.script)
         if not self._touched:
             return own
         coarsest = max(self._narrow.values(), key=lambda dtype: torch.finfo(dtype).eps)
         return TwoPrecisions(
-            own, LockstepWithTotals(Session(self.script, coarsest, passes, self._mixed)), self._touched
+            own, TraceLockstep(Session(self.script, coarsest, passes, self._mixed), self.script), self._touched
         )
 
 

@@ -1,6 +1,8 @@
 """A trace's plan: its stages in the model's order, and what they leave open."""
 
+import itertools
 import textwrap
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 
 from .. import backdrop
 from ..errors import InputError
-from ..exercise import unexercised
+from ..exercise import too_few_pictures, unexercised
 from ..loading import refuse_missing, some_of
 from ..passes import Pass, cache_argument
 from ..precision import Precision, computing_in
@@ -16,7 +18,7 @@ from ..stages import Gaps, PlannedStage, RequestPlan, Role, Stage
 from . import inputs
 from .calls import can_generate, nearest, token_prefix
 from .media import picture_count
-from .names import Name, Place
+from .names import Name, Place, state_name, without_step
 from .processors import BACKENDS
 from .script import TraceScript
 from .survey import EMBEDDINGS, Survey, SurveyedStep
@@ -36,6 +38,13 @@ class Surveyed:
     # The library whose resize the trace's pixels match.
     backend: str | None = None
     is_all_f32: bool = False
+
+
+def _has(step: SurveyedStep, place: Place) -> bool:
+    """Whether the model computes that tensor in this step."""
+    if place.role == Role.STATE:
+        return state_name(place.layer, place.select) in step.states
+    return place.select in step.fields if place.role == Role.OUTPUT else place.call < step.calls[place.module]
 
 
 class Planner:
@@ -140,15 +149,36 @@ class Planner:
         stages += [PlannedStage(tap.stage) for tap, _ in script.token_stages()]
         return stages + self._never_given()
 
+    def _whole_steps(self) -> list[int]:
+        """The steps that must reach the output: all but the chunks of a prompt that a later step goes on from."""
+        calls = self._script.calls
+        is_chunk = [call.length > 1 and after.past > 0 for call, after in itertools.pairwise(calls)]
+        return [step for step in range(len(self.steps)) if not (step < len(is_chunk) and is_chunk[step])]
+
     def _never_given(self) -> list[PlannedStage]:
-        """A later step that has no output is where the port died. Chunks of a prompt need none, but for the last."""
-        script, stages = self._script, []
-        for index, (call, step) in enumerate(zip(script.calls, self.steps, strict=True)):
-            is_inner_chunk = call.length > 1 and index + 1 < len(script.calls)
-            if index and not script.names[index] and not is_inner_chunk:
-                prefix = next(iter(call.texts.values())).partition("input.")[0]
-                stages.append(PlannedStage(Stage.named(Role.OUTPUT, f"{prefix}output.{step.main_field}", index)))
+        """What a step lacks of what the others have. That is where a port died, so nothing excuses it."""
+        script, steps, whole = self._script, self.steps, self._whole_steps()
+        with_outputs = [step for step in range(len(steps)) if script.names[step]]
+        counts = Counter(place for step in with_outputs for place in script.names[step])
+        spelt = {place: without_step(name.text) for names in script.names for place, name in names.items()}
+        furthest = min(with_outputs, key=lambda step: len(steps[step].unreached), default=0)
+        stages = []
+        for index in whole:
+            own, step = script.names[index], steps[index]
+            others = len(with_outputs) - bool(own)
+            # One prompt and one later step may well be traced differently.
+            wanted = [place for place, count in counts.items() if count == others > 1]
+            wanted += script.names[furthest] if step.unreached > steps[furthest].unreached else ()
+            lacking = [spelt[place] for place in dict.fromkeys(wanted) if place not in own and _has(step, place)]
+            if index and not own and not lacking:
+                lacking = [f"output.{step.main_field}"]
+            prefix = next(iter(script.calls[index].texts.values())).partition("input.")[0]
+            stages += [PlannedStage(Stage.named(Role.OUTPUT, prefix + name, index)) for name in lacking]
         return stages
+
+    def _missing_outputs(self) -> list[str]:
+        fields = [(step, field) for step in self._whole_steps() for field in self.steps[step].missing_fields]
+        return list(dict.fromkeys(f"{'step.*.' if step else ''}output.{field}" for step, field in fields))
 
     def _unordered_stages(self) -> list[PlannedStage]:
         script = self._script
@@ -160,10 +190,14 @@ class Planner:
         script, model = self._script, self._script.oracle.model
         request, tokens = script.dumped.request, max(call.past + call.length for call in script.calls)
         pictures = len(request.pictures) if request else max(picture_count(call.given) for call in script.calls)
+        # Any of the likely tokens is right then, which says little of the port's sampler.
+        sampled = ["tokens"] if script.choices and script.choices.are_sampled else []
         return Gaps(
             uncovered=list(dict.fromkeys(path for step in self._distinct_steps() for path in step.uncovered)),
-            trusted=inputs.taken_on_trust(script.calls, script.checked_inputs()),
-            unexercised=unexercised(model.config, tokens, pictures),
+            trusted=inputs.taken_on_trust(script.calls, script.checked_inputs()) + sampled,
+            missing_outputs=self._missing_outputs(),
+            unexercised_config=unexercised(model.config, tokens),
+            unexercised=too_few_pictures(model.config, pictures),
             can_decode=cache_argument(model) is not None and can_generate(model),
         )
 

@@ -25,6 +25,16 @@ class _Table:
     delta: Tensor
 
 
+@dataclass(frozen=True)
+class _Convention:
+    counts_padding: bool
+    first: int
+
+    def positions(self, call: Call) -> Tensor:
+        indexed = torch.arange(call.past, call.past + call.length).expand(call.batch, -1)
+        return (indexed if self.counts_padding else _counted(call)) + self.first
+
+
 class Positions:
     def __init__(self, model: Any, calls: list[Call], media: Media) -> None:
         self._model, self._calls, self._media = model, calls, media
@@ -36,6 +46,7 @@ class Positions:
             self._passages[-1].append(step)
         self._tables: dict[int, _Table | None] = {}
         self._unknown: set[int] = set()
+        self._conventions: dict[int, _Convention | None] = {}
 
     def spatial(self, step: int) -> Tensor | None:
         """`[3, batch, length]`, where pictures have positions of their own."""
@@ -98,20 +109,50 @@ class Positions:
         return self._calls[step].length > 0 and is_known_kind and self._passages[step][0] not in self._unknown
 
     def check(self, step: int, given: Tensor) -> tuple[Tensor, Tensor]:
-        """What `given` should be, by the convention that is nearest to it; and the same for the model to take."""
+        """What `given` should be, by its cache's convention; and the same for the model to take."""
         call, spatial = self._calls[step], self.spatial(step)
         if spatial is not None:
             return _in_form_of(given, spatial, call), spatial
-        counted, indexed = _counted(call), torch.arange(call.past, call.past + call.length).expand(call.batch, -1)
+        convention = self._convention(step)
+        assert convention, "this step has positions"
+        own = convention.positions(call)
+        return _in_form_of(given, own[None], call), own
 
-        def best(conventions: list[Tensor]) -> tuple[Tensor, Tensor]:
-            forms = [(_in_form_of(given, own[None], call), own) for own in conventions]
-            return min(forms, key=lambda form: int((form[0] != given).sum()) if form[0].shape == given.shape else 0)
+    def unstated(self, step: int) -> Tensor | None:
+        """The positions of a step that has none in the trace, where the model would not derive them by itself."""
+        call, spatial = self._calls[step], self.spatial(step)
+        if spatial is not None:
+            return spatial
+        convention = self._convention(step) if call.mask is not None else None
+        return convention.positions(call) if convention else None
 
-        by_generate = [counted] if can_generate(self._model) else []
-        if by_generate and torch.equal(best(by_generate)[0], given):
-            return best(by_generate)
-        return best([indexed + self._first_position, counted + self._first_position, *by_generate])
+    def _convention(self, step: int) -> _Convention | None:
+        """One holds for the life of a cache: that which fits its earliest steps. None if no step has positions."""
+        passage = self._passages[step]
+        if passage[0] not in self._conventions:
+            self._conventions[passage[0]] = self._nearest_convention(passage)
+        return self._conventions[passage[0]]
+
+    def _nearest_convention(self, passage: list[int]) -> _Convention | None:
+        argument = f"{token_prefix(self._model)}position_ids"
+        stated = {step: self._calls[step].given[argument] for step in passage if argument in self._calls[step].given}
+        stated = {step: given for step, given in stated.items() if self.can_check(step, given)}
+        if not stated:
+            return None
+
+        def misses(convention: _Convention) -> list[int]:
+            def in_step(call: Call, given: Tensor) -> int:
+                expected = _in_form_of(given, convention.positions(call)[None], call)
+                return int((expected != given).sum()) if expected.shape == given.shape else given.numel()
+
+            return [in_step(self._calls[step], given) for step, given in stated.items()]
+
+        by_generate = [_Convention(counts_padding=False, first=0)] if can_generate(self._model) else []
+        # Finding `forward`'s first position takes runs of the model.
+        if by_generate and not any(misses(by_generate[0])):
+            return by_generate[0]
+        by_forward = [_Convention(counts_padding, self._first_position) for counts_padding in (True, False)]
+        return min([*by_forward, *by_generate], key=misses)
 
     @cached_property
     def _first_position(self) -> int:

@@ -1,5 +1,6 @@
 """The script of a trace: its forward calls, with a tap at each of its tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -13,12 +14,13 @@ from ..instrument import Instrumented
 from ..passes import Pass
 from ..precision import is_rotary
 from ..processing import Request
-from ..stages import Role, Stage
+from ..stages import Role, Stage, TokenMargin
 from ..states import CROSS_PREFIX, has_token_rows
 from ..taps import Step, Tap, View
 from ..wire import Offered, read
 from . import inputs
 from .calls import ABOUT_THE_CACHE, Call, as_argument, follow_cache, token_prefix
+from .continuity import forgotten_caches
 from .driver import Driver
 from .media import Media
 from .names import Name, Place, parse
@@ -108,9 +110,22 @@ class TraceScript:
         positions = Positions(self._model, self.calls, self.media)
         self._driver = Driver(self.oracle, self.calls, self.media, positions)
         derived = inputs.derived(self._model, self.calls, self.media, positions, self.dumped.trusted)
-        self.choices = self._choices() if self._token_names else None
-        checks = dict(self.requested.checks) if self.requested else {}
-        for step, (given, chosen) in self.choices.fed_back().items() if self.choices else ():
+        # By step: what the model returns, or else its head's output.
+        self.logits_names = {
+            name.step: name.text
+            for places in self.names
+            for name in sorted(places.values(), key=lambda name: name.place.role == Role.OUTPUT)
+            if self._is_logits(name.place)
+        }
+        logits: dict[int, Callable[[], Tensor]] = {
+            step: partial(read, self.dumped.tensors[name]) for step, name in self.logits_names.items()
+        }
+        self.choices = self._choices(logits) if self._token_names else None
+        fed_back = self.choices.fed_back() if self.choices else {}
+        checks = forgotten_caches(self._model, self.calls, logits, fed_back)
+        for place, check in self.requested.checks.items() if self.requested else ():
+            checks.setdefault(place, check)
+        for step, (given, chosen) in fed_back.items():
             checks.setdefault((step, f"{self._prefix}input_ids"), inputs.Check(given, chosen))
         for place, check in derived.items():
             checks.setdefault(place, check).own = check.own
@@ -123,7 +138,7 @@ class TraceScript:
         wrong = (place for place, check in derived.items() if not check.is_equal())
         self._first_wrong = next(wrong, None)
 
-    def _choices(self) -> Choices:
+    def _choices(self, logits: dict[int, Callable[[], Tensor]]) -> Choices:
         parts = [read(self.dumped.tensors[name.text]).long() for name in self._token_names]
         batch = max(self.calls[-1].batch, 1)
         if any(part.numel() % batch for part in parts):
@@ -132,12 +147,6 @@ class TraceScript:
         tokens = torch.cat(
             [part.reshape(batch, count) for part, count in zip(parts, self._token_counts, strict=True)], 1
         )
-        logits = {
-            name.step: partial(read, self.dumped.tensors[name.text])
-            for places in self.names
-            for name in sorted(places.values(), key=lambda name: name.place.role == Role.OUTPUT)
-            if self._is_logits(name.place)
-        }
         return Choices(self._model, self.calls, tokens, logits)
 
     def input_stage(self, step: int, argument: str) -> Stage:
@@ -175,6 +184,11 @@ class TraceScript:
             (Tap(self.stage(name), "", substitute=False), part.reshape(self.dumped.tensors[name.text].shape))
             for name, part in zip(self._token_names, parts, strict=True)
         ]
+
+    def token_margins(self, stage: Stage) -> list[TokenMargin]:
+        at = [name.text for name in self._token_names].index(stage.name)
+        start = sum(self._token_counts[:at])
+        return self.choices.margins(range(start, start + self._token_counts[at])) if self.choices else []
 
     def embeddings_tap(self, step: int) -> Tap | None:
         """Embeddings that come with their ids are judged where the model makes them."""

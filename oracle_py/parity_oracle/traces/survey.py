@@ -1,5 +1,6 @@
 """One plain run before the judging: the order of a trace's tensors, and what each answers for."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,6 +60,11 @@ class SurveyedStep:
     reached: list[Reached] = field(default_factory=list)
     # The outermost modules whose output reaches no traced tensor.
     uncovered: list[str] = field(default_factory=list)
+    # The fields of the model's result that no traced tensor comes as far as, and the modules left on the way to them.
+    missing_fields: list[str] = field(default_factory=list)
+    unreached: set[str] = field(default_factory=set)
+    # How often each module was called.
+    calls: Counter[str] = field(default_factory=Counter)
     # The model's main result, by its field's name.
     main_field: str = "logits"
     # What the cache holds after the step, by the names that a trace would use.
@@ -107,6 +113,7 @@ class Survey(Pass):
             with self._flow:
                 carried = self.run_step(step, carried) or {}
             self._step.states = [state_name(layer, name) for layer, name, _ in all_states(carried["cache"])]
+            self._step.calls = self._calls
             found.append(self._step)
         return found + [found[first_of_form[form]] for form in forms[len(found) :]]
 
@@ -120,6 +127,7 @@ class Survey(Pass):
         self._ran: list[str] = []
         self._answered = 0
         self._traced: list[Tensor] = []
+        self._traced_sources: list[int] = []
         self._places = {name.text: place for place, name in self.trace.names[step].items()}
         prefix, given = token_prefix(self.trace.oracle.model), self.trace.calls[step].given
         for name in ("input_ids", "inputs_embeds"):
@@ -142,6 +150,7 @@ class Survey(Pass):
         self._flow.set_mark(own, Mark(mark.sources, 1 << len(reached)))
         reached.append(Reached(place, outermost(self._modules(mark.sources & ~self._answered)), follows))
         self._answered |= mark.sources
+        self._traced_sources.append(mark.sources)
         # Few tensors can be the model's result, so no more are held.
         self._traced = [*self._traced[-3:], own] if place.role != Role.STATE else self._traced
         is_cached, is_encoded = mark.sources & CACHED_TOKENS, mark.sources & ENCODER_TOKENS
@@ -183,6 +192,23 @@ class Survey(Pass):
             return
         self._step.main_field = main
         is_traced = any(own.shape == results[main].shape and torch.equal(own, results[main]) for own in self._traced)
+        is_traced |= Place(Role.OUTPUT, main) in self._places.values()
         # A scale or a cap after the last module belongs to no module, but can be as wrong as any.
-        if not (is_traced or self._step.uncovered or Place(Role.OUTPUT, main) in self._places.values()):
+        if not (is_traced or self._step.uncovered):
             self._step.uncovered.append(f"output.{main}")
+        sources = {name: self._flow.mark_of(result).sources for name, result in results.items() if name != "loss"}
+        self._find_missing_fields(sources, main, is_traced)
+
+    def _find_missing_fields(self, sources: dict[str, int], main: str, is_main_traced: bool) -> None:
+        def follows_main(bits: int) -> bool:
+            return bits != sources[main] and bits & sources[main] == sources[main]
+
+        # What is computed from the main result, as a pooler's output is, many ports leave to their callers.
+        wanted = {name: bits for name, bits in sources.items() if not follows_main(bits)}
+        is_passed = is_main_traced or any(map(follows_main, self._traced_sources))
+        for name, bits in wanted.items():
+            unreached = self._modules(bits & ~self._answered)
+            is_a_step_to_main = name != main and bits & sources[main] == bits
+            if (unreached and not is_a_step_to_main) or (name == main and not is_passed):
+                self._step.missing_fields.append(name)
+                self._step.unreached |= {*unreached, f"output.{name}"}

@@ -1,17 +1,17 @@
-"""Judges the ids that a port chose, by its own logits and the checkpoint's `generation_config.json`."""
+"""The ids that a port should have chosen, by its own logits, the truth's, and `generation_config.json`."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .calls import Call
-
-# A port may apply a penalty in its own dtype. Scores this many roundings apart are then a tie.
-TIE_ROUNDINGS = 2
+from ..stages import TokenMargin
+from .calls import Call, token_prefix
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,25 @@ class Rule:
     sees_prompt: bool = True
 
 
+def last_logits(logits: Tensor, call: Call) -> Tensor | None:
+    """`[batch, vocabulary]`: those of each row's last token that is not padding, unless the shape is another."""
+    if not logits.numel() or not logits.ndim or logits.shape[:-1].numel() % max(call.batch, 1):
+        return None
+    rows = logits.reshape(max(call.batch, 1), -1, logits.shape[-1])
+    if rows.shape[1] != call.length:
+        return rows[:, -1]
+    return rows[torch.arange(len(rows)), call.real_tokens().cumsum(-1).argmax(-1)]
+
+
 class Choices:
     """`tokens` is `[batch, count]`. `logits` has each step's, where the trace holds them."""
 
-    def __init__(self, model: Any, calls: list[Call], tokens: Tensor, logits: dict[int, Any]) -> None:
+    def __init__(self, model: Any, calls: list[Call], tokens: Tensor, logits: dict[int, Callable[[], Tensor]]) -> None:
         self._model, self._calls, self._logits, self.tokens = model, calls, logits, tokens
+        # By row and place.
+        self._margins: dict[tuple[int, int], TokenMargin] = {}
+        # The contract's, once the tokens' stage has come.
+        self.tie_roundings = 0.0
         count = tokens.shape[1]
         if not hasattr(model, "_get_logits_processor"):
             raise InputError("transformers has no `generate` for this model to judge `tokens` by. Leave them out.")
@@ -66,43 +80,94 @@ class Choices:
         chunks = [call.ids for call in self._calls[start : self.first_step + 1] if call.ids is not None]
         return torch.cat([self.tokens[:, :0], *chunks], dim=1)
 
-    def _processors(self, rule: Rule, prompt: Tensor) -> tuple[Any, Any]:
+    def _settings(self, rule: Rule) -> Any:
         settings = copy.deepcopy(self._model.generation_config)
+        # transformers 4 has its defaults in the config already.
+        for name, default in getattr(settings, "_get_default_generation_params", dict)().items():
+            if getattr(settings, name, None) is None:
+                setattr(settings, name, default)
         # Those two depend on a length limit that the trace does not hold.
         for name, value in {"forced_eos_token_id": None, "num_beams": 1, **rule.settings}.items():
             setattr(settings, name, value)
         if settings.min_new_tokens:
-            settings.min_length = prompt.shape[1] + settings.min_new_tokens
+            settings.min_length = self._prompt().shape[1] + settings.min_new_tokens
         self._model._prepare_special_tokens(settings, device="cpu")
-        return settings, self._model._get_logits_processor(settings, prompt.shape[1], None, device="cpu")
+        return settings
+
+    def _scorer(self, rule: Rule) -> Callable[[int, Tensor], Tensor] | None:
+        """What `generate` makes of the logits that choose the token at an index. None if it takes them as they are."""
+        prompt, mask = self._prompt(), self._calls[self.first_step].mask
+        is_padded = rule.sees_prompt and mask is not None and mask.shape == prompt.shape
+        processors = self._model._get_logits_processor(
+            self._settings(rule),
+            prompt.shape[1],
+            self._calls[0].given.get("input_ids"),
+            device="cpu",
+            model_kwargs={f"{token_prefix(self._model)}attention_mask": mask} if is_padded else {},
+        )
+        before = prompt if rule.sees_prompt else prompt[:, :0]
+
+        def scores(at: int, logits: Tensor) -> Tensor:
+            seen = torch.cat([before, self.tokens[:, :at]], dim=1).clamp(0, logits.shape[1] - 1)
+            return processors(seen, logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True))
+
+        return scores if processors else None
+
+    @cached_property
+    def _own_scorer(self) -> Callable[[int, Tensor], Tensor]:
+        return self._scorer(Rule({})) or (lambda _, logits: logits.double())
+
+    @property
+    def are_sampled(self) -> bool:
+        return bool(self._model.generation_config.do_sample)
+
+    def _score_of_token(self, at: int, scores: Tensor) -> Tensor:
+        return scores.gather(1, self.tokens[:, at, None].clamp(0, scores.shape[1] - 1))[:, 0]
+
+    @cached_property
+    def _have_ended(self) -> Tensor:
+        """In a batch, a row that has ended is filled up until all have."""
+        ends = self._settings(Rule({})).eos_token_id
+        is_end = torch.isin(self.tokens, torch.tensor([] if ends is None else ends).flatten()).long()
+        return (is_end.cumsum(1) > is_end) & (len(self.tokens) > 1)
+
+    def measure(self, step: int, truth: Tensor, baseline: Tensor, dtype: torch.dtype) -> None:
+        """Notes how the port's tokens at this step stand by the truth's logits."""
+        at = step - self.first_step
+        if self.are_sampled or not 0 <= at < self.tokens.shape[1]:
+            return
+        exact, rounded = (self._own_scorer(at, self._last_logits(step, logits)) for logits in (truth, baseline))
+        best, noise = exact.max(-1), (rounded - exact).abs().nan_to_num(0, 0, 0).amax(-1)
+        shortfall = (best.values - self._score_of_token(at, exact)).nan_to_num(torch.finfo(exact.dtype).max)
+        for row in (~self._have_ended[:, at]).nonzero().flatten().tolist():
+            token, best_token, score = int(self.tokens[row, at]), int(best.indices[row]), best.values[row].nan_to_num()
+            margin = TokenMargin(0, token, best_token, float(score), float(shortfall[row]), float(noise[row]), dtype)
+            # A trace of two precisions is measured in both.
+            self._margins[row, at] = max(self._margins.get((row, at), margin), margin, key=lambda one: one.noise)
+
+    def margins(self, places: range) -> list[TokenMargin]:
+        """Those of some places of each row, indexed as in a tensor of just those places."""
+        return [
+            replace(margin, index=row * len(places) + at - places.start)
+            for (row, at), margin in self._margins.items()
+            if at in places
+        ]
 
     def expected(self, rule: Rule | None = None) -> Tensor:
         """The port's own token wherever the rule allows it, and else the rule's best."""
-        rule, prompt = rule or Rule({}), self._prompt()
-        settings, processors = self._processors(rule, prompt)
-        ends = torch.tensor(settings.eos_token_id if settings.eos_token_id is not None else []).flatten()
-        history = torch.cat([prompt if rule.sees_prompt else prompt[:, :0], self.tokens], dim=1)
-        expected, has_ended = self.tokens.clone(), torch.zeros(len(self.tokens), dtype=torch.bool)
+        scorer, expected = self._scorer(rule or Rule({})), self.tokens.clone()
         for at, token in enumerate(self.tokens.T):
-            logits = self._last_logits(self.first_step + at)
-            seen = history[:, : history.shape[1] - self.tokens.shape[1] + at].clamp(0, logits.shape[1] - 1)
-            scores = processors(seen, logits.to(torch.float32, copy=True))
-            own, best = scores.gather(1, token.clamp(0, logits.shape[1] - 1)[:, None])[:, 0], scores.max(-1)
-            slack = TIE_ROUNDINGS * torch.finfo(logits.dtype).eps * best.values.abs() if processors else 0.0
+            logits = self._last_logits(self.first_step + at, self._logits[self.first_step + at]())
+            scores = scorer(at, logits) if scorer else logits
+            own, best = self._score_of_token(at, scores), scores.max(-1)
+            slack = self.tie_roundings * torch.finfo(logits.dtype).eps * best.values.abs() if scorer else 0.0
             # Sampling may take any token that top-k and top-p leave.
-            is_allowed = own > -torch.inf if settings.do_sample else own >= best.values - slack
-            is_allowed &= (token >= 0) & (token < logits.shape[1])
-            # In a batch, a row that has ended is filled up until all have.
-            expected[:, at] = torch.where(is_allowed | has_ended, token, best.indices)
-            has_ended |= torch.isin(token, ends) & (len(self.tokens) > 1)
-        return expected
+            is_allowed = own > -torch.inf if self.are_sampled else own >= best.values - slack
+            expected[:, at] = torch.where(is_allowed & (token >= 0) & (token < logits.shape[1]), token, best.indices)
+        return torch.where(self._have_ended, self.tokens, expected)
 
-    def _last_logits(self, step: int) -> Tensor:
-        logits: Tensor = self._logits[step]()
-        call = self._calls[step]
-        if not logits.numel() or logits.shape[:-1].numel() % len(self.tokens):
+    def _last_logits(self, step: int, logits: Tensor) -> Tensor:
+        rows = last_logits(logits, self._calls[step])
+        if rows is None or len(rows) != len(self.tokens):
             raise InputError(f"`tokens` has {len(self.tokens)} rows, which the logits of call {step} do not have.")
-        rows = logits.reshape(len(self.tokens), -1, logits.shape[-1])
-        if rows.shape[1] != call.length or call.batch != len(rows):
-            return rows[:, -1]
-        return rows[torch.arange(len(rows)), call.real_tokens().cumsum(-1).argmax(-1)]
+        return rows

@@ -20,10 +20,16 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # They choose what a call returns, and change none of its values.
 _ABOUT_THE_RESULT = ("use_cache", "return_dict", "output_")
 _ABOUT_THE_TOKENS = ("input_ids", "attention_mask", "position_ids", "cache_position")
+_NO_MODULE_RAN = (
+    "the model ran, and attach recorded none of its modules: a compiled model does not call hooks. Record it under "
+    '`torch.compiler.set_stance("force_eager")`, or judge the compiled code end to end with modules=["output.*"].'
+)
 
 
 @contextmanager
 def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> Iterator[None]:
+    # `torch.compile` wraps the model, which would put `_orig_mod.` before every path.
+    wrapper, model = model, getattr(model, "_orig_mod", model)
     named = dict(model.named_modules())
     if modules is None:
         members = [path for path in named if path.rpartition(".")[2].isdigit()]
@@ -36,15 +42,27 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
         chosen = [path for pattern in patterns if not is_field[pattern] for path in _matching(pattern, named)]
         fields = [pattern.removeprefix(OUTPUT) for pattern in patterns if is_field[pattern]]
 
+    unseen = set(chosen)
+
     def output(path: str, value: Any) -> None:
+        unseen.discard(path)
         if (array := first_array(value)) is not None:
             recorder.record(path, array)
 
+    def check_step(_: Any) -> None:
+        # The modules that a user names, such as a tower's, need not run in every step.
+        if modules is None and chosen and not any(map(recorder._has, chosen)):
+            raise RuntimeError(_NO_MODULE_RAN)
+
     with ExitStack() as undo:
-        _Calls(recorder, model, fields, undo).watch()
+        _Calls(recorder, model, fields, undo).watch(model if chosen else wrapper)
+        _watch(wrapper, undo, after=check_step)
         for path in dict.fromkeys(chosen):
             _watch(named[path], undo, after=lambda value, path=path: output(path, value))
         yield
+    is_compiled = wrapper is not model or "_torchdynamo_orig_callable" in dir(getattr(model, "forward", None))
+    if chosen and unseen == set(chosen) and (is_compiled or getattr(model, "_compiled_call_impl", None)):
+        raise RuntimeError(_NO_MODULE_RAN)
 
 
 class _Calls:
@@ -65,9 +83,10 @@ class _Calls:
         self._plain_masks: dict[str, Any] = {}
         self._given_encoded = False
 
-    def watch(self) -> None:
+    def watch(self, called: Any) -> None:
+        """`called` is the model, or what wraps it."""
         model = self._model
-        _watch(model, self._undo, before=self._begin, after=self._end)
+        _watch(called, self._undo, before=self._begin, after=self._end)
         if not self._is_transformers:
             return
         if getattr(model.config, "is_encoder_decoder", False):

@@ -63,9 +63,12 @@ pub struct RunArgs {
     /// The weights were moved on purpose, as GPTQ and AWQ move them
     #[arg(long)]
     pub calibrated: bool,
-    /// Give no verdict (exit 2) if any module's output reaches no judged tensor
+    /// Give no verdict (exit 2) unless every module is judged, and the input reaches every window, RoPE switch and expert
     #[arg(long)]
     pub require_coverage: bool,
+    /// Let a trace pass that stops short of the model's outputs, to bring up a part on purpose
+    #[arg(long)]
+    pub partial: bool,
     #[command(flatten)]
     pub oracle: OracleArgs,
     /// Refuse anything but what this lock file pins [default: parity.lock, if it has the model]

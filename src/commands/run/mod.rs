@@ -61,6 +61,8 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
         family: Some(heading.family),
         dtype: Some(heading.dtype.to_string()),
         require_coverage: args.require_coverage,
+        partial: args.partial,
+        own_captures: candidate.own_captures(),
         ..Report::default()
     };
     let mut origin = String::new();

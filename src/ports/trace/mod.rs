@@ -1,10 +1,10 @@
 //! Another port's dump, as a system under test.
 
 mod dtypes;
+mod folder;
 pub mod map;
 mod read;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 pub use dtypes::Dtypes;
@@ -17,8 +17,8 @@ use super::recorded::Recorded;
 use super::{Candidate, Heading, Job, Runtime, Started};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
-use crate::files::{digest, folders};
-use crate::formats::dump;
+use crate::files::digest;
+use crate::formats::{capture, dump};
 use crate::plan::provenance::{Inputs, PortFacts, Provenance};
 use crate::plan::request::Request;
 use crate::plan::weights::WeightFile;
@@ -31,34 +31,18 @@ struct Traced {
     checkpoint: Checkpoint,
     family: String,
     cases: Vec<TracedCase>,
+    own_captures: Vec<String>,
     digest: String,
     notes: Vec<String>,
     weights: Option<Shipped>,
     tolerance: Option<Tolerance>,
 }
 
-/// Each trace with its case's name. A folder is one trace if it has arrays of its own, and else a
-/// trace for each of its files and sub-folders.
-fn trace_files(path: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let names = if path.is_dir() { folders::entry_names(path)? } else { Vec::new() };
-    let is_one_dump = names.iter().any(|name| name.ends_with(".npy") || name == "manifest.json");
-    let case = |name: &String| {
-        let stem = [".safetensors", ".npz"].into_iter().find_map(|extension| name.strip_suffix(extension));
-        Some((stem.or(path.join(name).is_dir().then_some(name))?.to_owned(), path.join(name)))
-    };
-    let files: Vec<_> = names.iter().filter(|_| !is_one_dump).filter_map(case).collect();
-    let mut seen = HashSet::new();
-    if let Some((name, _)) = files.iter().find(|(name, _)| !seen.insert(name)) {
-        refuse!("{} has two traces called {name}. Rename one.", path.display());
-    }
-    Ok(if files.is_empty() { vec![(RUNTIME.name.to_owned(), path.to_owned())] } else { files })
-}
-
 fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     let path = job.trace.unwrap_or(Path::new(""));
     job.request.iter().flat_map(Request::files).try_for_each(decode::check)?;
     let (mut cases, mut digests, mut notes) = (Vec::new(), Vec::new(), Vec::new());
-    let files = trace_files(path)?;
+    let (files, mut own_captures) = (folder::traces(path)?, Vec::new());
     for (name, file) in &files {
         let trace = Trace::read(file, job.map)?;
         if !trace.has_outputs() && job.request.is_none() {
@@ -67,6 +51,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
                 file.display()
             );
         }
+        own_captures.extend(capture::is_unchanged(file, &trace.digest).then(|| name.clone()));
         digests.push(trace.digest.clone());
         notes.extend(trace.notes.iter().filter(|note| !notes.contains(*note)).cloned().collect::<Vec<_>>());
         cases.push(
@@ -87,6 +72,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
         checkpoint,
         family,
         cases,
+        own_captures,
         digest,
         notes,
         weights,
@@ -110,6 +96,10 @@ impl Candidate for Traced {
         let dtype = self.cases[0].dtype;
         let subject = format!("the trace {} in {dtype}", self.path.display());
         Heading { family: self.family.clone(), dtype, subject, short_name: RUNTIME.name.into() }
+    }
+
+    fn own_captures(&self) -> Vec<String> {
+        self.own_captures.clone()
     }
 
     fn weights(&self, events: &dyn Events) -> Result<Option<&WeightFile>> {

@@ -10,8 +10,8 @@ use super::messages::{
 use crate::error::Result;
 use crate::host::stopwatch::Work;
 use crate::plan::{
-    Choices, Conclusion, Expectations, Expected, Inquiry, Noise, Outline, Pair, Roundings, Searched,
-    ShareLimits, Shares,
+    ChoiceLimits, Choices, Conclusion, Expectations, Expected, Inquiry, Noise, Outline, Pair, Roundings,
+    Searched, ShareLimits, Shares,
 };
 use crate::tensor::{DType, Tensor};
 
@@ -32,13 +32,15 @@ impl Expectations for Lockstep {
             longest_sum: arrival.longest_sum,
             is_quantised: arrival.is_quantised,
             has_choices: arrival.has_choices,
+            experts: arrival.experts,
+            margins: arrival.margins,
             ..Expected::new(arrival.stage, arrival.truth.0, Noise::Baseline(arrival.baseline.0))
         }))
     }
 
-    fn choose_as(&mut self, tensor: &Tensor, near_tie: f64) -> Result<(Choices, Option<Pair>)> {
+    fn choose_as(&mut self, tensor: &Tensor, limits: ChoiceLimits) -> Result<(Choices, Option<Pair>)> {
         let _timing = Work::Oracle.start();
-        let chosen = self.0.ask(&ChooseAs { port: Wire(tensor.clone()), near_tie })?;
+        let chosen = self.0.ask(&ChooseAs { port: Wire(tensor.clone()), limits })?;
         Ok((chosen.choices, chosen.settled.map(Pair::from)))
     }
 

@@ -9,7 +9,8 @@ use super::endpoint::{Message, Opening, Wire};
 use crate::host::python::Versions;
 use crate::plan::request::{Picture, Request};
 use crate::plan::{
-    Choices, Conclusion, Outline, Pair, RequestPlan, Roundings, Searched, ShareLimits, Shares, StageId,
+    ChoiceLimits, Choices, Conclusion, ExpertUse, Outline, Pair, RequestPlan, Roundings, Searched,
+    ShareLimits, Shares, StageId, TokenMargin,
 };
 use crate::tensor::{DType, Tensor};
 
@@ -268,6 +269,8 @@ pub struct Arrival {
     pub dtype: DType,
     pub longest_sum: usize,
     pub has_choices: bool,
+    pub experts: Vec<ExpertUse>,
+    pub margins: Vec<TokenMargin>,
     pub is_quantised: bool,
 }
 
@@ -283,7 +286,7 @@ pub struct Totals {
 #[derive(Serialize)]
 pub struct ChooseAs {
     pub port: Wire,
-    pub near_tie: f64,
+    pub limits: ChoiceLimits,
 }
 
 #[derive(Deserialize)]
