@@ -43,7 +43,7 @@ recorder-only:
     cargo test --locked --no-default-features --doc
     cargo test --locked --no-default-features --test released
 
-# The tests that start a Ray cluster, on loopback
+# The tests that start a Ray cluster, on loopback; `test` runs only the quicker one
 test-ray: build
     PARITY_TEST_RAY=1 pytest tests/test_cheaper_verdicts.py -k "two_nodes or local_cluster"
 

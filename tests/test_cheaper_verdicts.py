@@ -139,7 +139,23 @@ def test_two_nodes_give_the_report_of_one_machine_although_a_worker_dies(parity,
     assert findings(spread) == findings(parity(*words, "--keep-going"))
 
 
-@starts_ray
+SWITCH_AFTER_AN_IMPORT = """
+import os, ray
+from parity_oracle.cluster.crew import keeping_to_this_machine
+ray._private.services.node_ip_address_from_perspective = lambda address: "every interface"
+before = dict(os.environ)
+with keeping_to_this_machine():
+    print(ray.util.get_node_ip_address(), os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"])
+print(ray.util.get_node_ip_address(), dict(os.environ) == before)
+"""
+
+
+def test_a_local_cluster_keeps_to_loopback_whatever_ran_before_it_and_leaves_the_next_run_alone():
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "oracle_py"), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    said = subprocess.check_output([sys.executable, "-c", SWITCH_AFTER_AN_IMPORT], env=env, text=True)
+    assert said.splitlines() == ["127.0.0.1 0", "every interface True"]
+
+
 def test_a_local_cluster_judges_layers_that_share_a_cache(parity, tmp_path):
     words = (*trace_of("gemma3n_text", tmp_path), "--fast")
     spread = parity(*words, "--ray", "local")

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -21,13 +21,17 @@ PACKAGE = __name__.partition(".")[0]
 
 @contextmanager
 def keeping_to_this_machine() -> Iterator[None]:
-    """For starting Ray on loopback, before it is imported.
+    """Keeps a cluster that is started within it on loopback.
 
-    Its dashboard process asks cloud metadata services where it runs even when usage reporting is off,
-    and has no switch of its own.
+    Ray reads its switch for that once, on import, which an earlier run may have done. The variables are for
+    the processes that it starts. Its dashboard process asks cloud metadata services where it runs even when
+    usage reporting is off, and has no switch of its own.
     """
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with (
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+    ):
         yield
 
 
@@ -67,7 +71,9 @@ def _actor_class() -> type:
 class Crew:
     def __init__(self, address: str, threads: int, versions: dict[str, str]) -> None:
         try:
-            self.ray = _joined(address, threads)
+            with ExitStack() as joining:
+                self.ray = _joined(address, threads, joining)
+                self._lifetime = joining.pop_all()
         except ImportError as error:
             raise missing_package(error, "--ray") from error
         except (ConnectionError, ValueError) as error:
@@ -92,20 +98,18 @@ class Crew:
         return self._actors[place]
 
     def leave(self) -> None:
-        self.ray.shutdown()
+        self._lifetime.close()
 
 
-def _joined(address: str, threads: int) -> Any:
+def _joined(address: str, threads: int, lifetime: ExitStack) -> Any:
+    import ray
+
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
-        with keeping_to_this_machine():
-            import ray
-
-            ray.init("local", num_cpus=threads, include_dashboard=False, **options)
-    else:
-        import ray
-
-        ray.init(address, **options)
+        lifetime.enter_context(keeping_to_this_machine())
+        options |= {"num_cpus": threads, "include_dashboard": False}
+    ray.init(address, **options)
+    lifetime.callback(ray.shutdown)
     return ray
 
 
