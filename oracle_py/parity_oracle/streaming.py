@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .deferred import DeferredWeight
+from .errors import InputError
 from .products import SLICE_ELEMENTS
 
 # These only move elements, so they can be tried on shapes alone and repeated later.
@@ -84,10 +85,26 @@ def _deferring(convert: Callable[..., dict[str, Any]]) -> Callable[..., dict[str
     return deferred
 
 
+def _refusing_other_shapes(finalize: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers would first fill each such weight at random, in whatever size the config asks for."""
+
+    def refusing(model: Any, load_config: Any, loading_info: Any) -> Any:
+        if loading_info.mismatched_keys:
+            name, stored, wanted = min(loading_info.mismatched_keys)
+            raise InputError(
+                f"`{name}` is {list(stored)}, and config.json makes it {list(wanted)}. Use the config of these weights."
+            )
+        return finalize(model, load_config, loading_info)
+
+    return staticmethod(refusing)
+
+
 @contextmanager
 def leaving_weights_in_files() -> Iterator[None]:
     loader: Any = importlib.import_module("transformers.core_model_loading")
+    base: Any = importlib.import_module("transformers").PreTrainedModel
     with (
+        mock.patch.object(base, "_finalize_model_loading", _refusing_other_shapes(base._finalize_model_loading)),
         mock.patch.object(loader, "spawn_materialize", _leave_mapped),
         mock.patch.object(loader.WeightConverter, "convert", _deferring(loader.WeightConverter.convert)),
     ):
