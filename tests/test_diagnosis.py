@@ -1,6 +1,8 @@
 """Causes that come from the model, and faults below the floor. Each port is transformers with one thing changed."""
 
 import re
+import shutil
+import time
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import forked
 import honest_ports
 import sweep
 import tracing
-from helpers import PICTURES, assert_passes, breach
+from helpers import PICTURES, assert_passes, breach, edit_json, stages
 
 LAYER = "model.layers.1"
 
@@ -305,3 +307,80 @@ def test_a_fault_that_only_tips_near_ties_is_named_in_16_bits(parity, tmp_path):
     sweep.record(port, {"input_ids": sweep.inputs.tokens(128)}, tmp_path / "trace", steps=0)
     cause = confirmed(parity("run", "--model", "model", "--trace", "trace"), LAYER)
     assert cause["detail"] == "`mlp.gate.e_score_correction_bias` is rounded to bf16"
+
+
+def break_least_squares():
+    def lstsq(*args, **kwargs):
+        raise ArithmeticError("broken on purpose")
+
+    torch.linalg.lstsq = lstsq
+
+
+def test_a_crash_below_the_floor_leaves_the_stage_unjudged(parity, checkpoints, tmp_path, judged):
+    assert_passes(judged("llama", lambda layer: None, dtype="bf16"))
+    result = parity("run", "--model", checkpoints("llama"), "--trace", tmp_path / "trace", before=break_least_squares)
+    assert (result.code, result.report["verdict"]) == (2, "incomplete")
+    assert "broken on purpose" in stages(result, "not_run")[LAYER]["reason"]
+
+
+def test_a_breach_below_the_floor_stands_when_there_is_no_time_to_confirm_its_cause(judged):
+    words = (lambda layer: scale_output(layer.mlp, 1.01), "--diagnosis-seconds", 0)
+    first = breach(judged("llama", *words, dtype="bf16", inputs=long_prompt()), LAYER)
+    assert "within its noise floor" in first["message"]
+    assert (first["cause"]["name"], first["cause"]["confirmed"]) == ("module-gain", False)
+
+
+def end_time_at_the_weights():
+    """The clock runs out as the search turns to the weights, some of whose edits rival a gain."""
+    transposed, clock = torch.Tensor.flip, time.process_time
+
+    def flip(*args, **kwargs):
+        time.monotonic = time.process_time = lambda: clock() + 1e12
+        return transposed(*args, **kwargs)
+
+    torch.Tensor.flip = flip
+
+
+def test_a_search_that_runs_out_of_time_confirms_nothing(parity, checkpoints, tmp_path, judged):
+    assert confirmed(judged("llama", lambda layer: scale_output(layer.mlp, 1.0713), dtype="bf16"))
+    words = ("run", "--model", checkpoints("llama"), "--trace", tmp_path / "trace")
+    first = breach(parity(*words, before=end_time_at_the_weights), LAYER)
+    assert "stopped after" in " ".join(first["pattern"])
+    assert (first["cause"]["name"], first["cause"]["confirmed"]) == ("module-gain", False)
+
+
+def steeper_silu(layer):
+    layer.mlp.act_fn.forward = lambda x: (x.float() * torch.sigmoid(1.05 * x.float())).to(x.dtype)
+
+
+def gain_in_half_the_rows(layer):
+    def hook(_, args, output):
+        return (output.float() * (1 + 0.014 * (torch.arange(output.shape[1]) % 2))[:, None]).to(output.dtype)
+
+    layer.mlp.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize(
+    ("fault", "true_words"),
+    [
+        (lambda layer: scale_output(layer.input_layernorm, 0.9935), "`input_layernorm` is scaled"),
+        (steeper_silu, "`mlp.act_fn` bends"),
+        (gain_in_half_the_rows, None),
+    ],
+)
+def test_a_small_fault_is_not_confirmed_as_its_lookalike(judged, fault, true_words):
+    first = breach(judged("llama", fault, dtype="bf16", inputs=long_prompt()), LAYER)
+    assert first["cause"]["confirmed"] == bool(true_words)
+    assert (true_words or "") in first["cause"]["detail"]
+
+
+def test_settings_that_give_the_same_tokens_are_all_named(judge_trace, tiny, tmp_path):
+    """The port chose a token that the prompt holds. It may lack the penalty, or only keep the prompt out of it."""
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    edit_json(folder / "generation_config.json", lambda config: config.update(repetition_penalty=3.0))
+    prompt = {"input_ids": torch.arange(3, 230)[None]}
+    recorder, output = tracing.record_generation(tracing.load(folder), prompt, max_new_tokens=2, repetition_penalty=1.0)
+    recorder.record("tokens", output[0, -2:])
+    cause = confirmed(judge_trace(folder, recorder))
+    assert cause["name"] == "generation-setting"
+    assert re.fullmatch("either the prompt's tokens do not count .* or .* is ignored", cause["detail"])

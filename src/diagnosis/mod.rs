@@ -9,6 +9,7 @@ pub mod weights;
 use std::path::Path;
 
 use crate::error::Result;
+use crate::judge::contract::CONTRACT;
 use crate::judge::{Assessment, Judged, assess};
 use crate::plan::Rerun;
 use crate::plan::{Breach, BreachKind, Event, Events, Evidence, Holds, Num, Status};
@@ -62,8 +63,10 @@ impl Diagnosis<'_> {
         let is_narrow =
             judged.expected.truth.dtype().is_float() && dtype.is_some_and(|dtype| dtype.size() == 2);
         self.events.send(Event::Activity(format!("looking for the cause at {}", breach.stage)));
+        // Such a breach comes with its suspect, and is of function whatever the search finds.
+        let is_below_floor = breach.cause.is_some();
         breach.kind = match judged.output.source.filter(|_| is_narrow) {
-            _ if breach.cause.is_some() => breach.kind,
+            _ if is_below_floor => breach.kind,
             Some(source) => self.kind_in_f32(source, judged)?,
             None => (!is_narrow || !judged.assessment.fits).then_some(BreachKind::Function),
         };
@@ -79,11 +82,11 @@ impl Diagnosis<'_> {
                 Some(reproducer::write_tensors(self.folder, inquiry.materials()?, &judged.expected.truth)?);
         }
         // Every hypothesis changes the function, which may just have been shown to be right.
-        if breach.kind == Some(BreachKind::Precision) || breach.cause.is_some() {
+        if breach.kind == Some(BreachKind::Precision) {
             return Ok(());
         }
         let is_f32_trace = matches!(judged.output.id.holds, Holds::Named { .. }) && !is_narrow;
-        let mixture = match is_f32_trace && judged.assessment.rows.is_some() {
+        let mixture = match is_f32_trace && !is_below_floor && judged.assessment.rows.is_some() {
             true => mixtures::fitting(&*inquiry, judged)?,
             false => None,
         };
@@ -103,7 +106,7 @@ impl Diagnosis<'_> {
     /// The reference searches, and the contract decides which of its finalists hold.
     fn find_cause(&self, inquiry: &dyn Inquiry, judged: &Judged<'_>, breach: &mut Breach) -> Result<()> {
         let finalists = loop {
-            let searched = inquiry.search(self.seconds.unwrap_or(USUAL_SECONDS).into())?;
+            let searched = inquiry.search(self.seconds.unwrap_or(USUAL_SECONDS).into(), CONTRACT.shares)?;
             breach.hypotheses_tried = searched.tried;
             let Some(name) = searched.trying else { break searched.finalists };
             self.events.send(Event::Activity(format!("trying hypothesis {}: {name}", searched.tried)));
@@ -126,7 +129,7 @@ impl Diagnosis<'_> {
         breach.evidence = tried.into_iter().map(settled).collect();
         breach.evidence.sort_by_key(|evidence| !evidence.holds);
         breach.pattern.extend(conclusion.notes);
-        breach.cause = conclusion.cause;
+        breach.cause = conclusion.cause.or(breach.cause.take());
         if breach.cause.as_ref().is_some_and(|cause| cause.confirmed) {
             breach.kind = Some(BreachKind::Function);
         }

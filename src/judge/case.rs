@@ -37,6 +37,7 @@ pub struct Ended {
     pub exercised: Exercised,
     /// Whether a glance was not enough.
     pub is_in_doubt: bool,
+    pub open: Vec<faint::OpenStage>,
 }
 
 pub struct CaseJudge<'a> {
@@ -243,8 +244,14 @@ impl<'a> CaseJudge<'a> {
         if let Some(expectations) = self.requests[output.id.request].expectations.as_deref()
             && self.settings.below_floor
         {
-            self.ended.is_in_doubt |=
-                faint::test(&mut assessment, expected, expectations, self.settings.events)?;
+            self.ended.is_in_doubt |= faint::test(
+                &mut assessment,
+                expected,
+                expectations,
+                self.plan,
+                &mut self.ended.open,
+                self.settings.events,
+            )?;
         }
         self.steps.judge(&output.id, &mut assessment);
         if self.settings.is_glance {

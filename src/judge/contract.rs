@@ -3,6 +3,7 @@
 //!
 //! Changing anything here changes [`VERSION`]; a test holds each version to its limits.
 
+use crate::plan::{CauseLimits, EndToEndLimits, NoiseModel, ProbeSchedule};
 use crate::plan::{ChoiceLimits, Expected, ShareLimits, Tolerance};
 use crate::tensor::{DType, Tensor};
 
@@ -68,8 +69,49 @@ pub const CONTRACT: Contract = Contract {
     choices: ChoiceLimits { near_tie: 2.0, tie_roundings: 2.0, least_scores: 8, replay_reach: 2.0 },
     flip_factor: 4,
     spare_flips: 3,
-    shares: ShareLimits { standard_errors: 6.0, misfit: 0.35, least_gain_half: 1.5, least_gain_f32: 24.0 },
+    shares: SHARES,
     fixed: [1e-9, 1e-4, 4e-3, 2e-2],
+};
+
+const SHARES: ShareLimits = ShareLimits {
+    standard_errors: 6.0,
+    misfit: 0.35,
+    least_share: 0.5,
+    suspicion: 0.6,
+    least_gain_half: 1.5,
+    least_gain_f32: 24.0,
+    least_floors: 0.25,
+    row_scatter: 0.5,
+    stated_gain: 0.01,
+    replay_drift: 0.01,
+    clear_of_rounding: 5.0,
+    schedule: ProbeSchedule { stages_per_run: 4, small_stage: 1 << 13, spare_runs: 8 },
+    noise: NoiseModel {
+        most_elements: 1 << 22,
+        enough_channels: 4096,
+        doubting_rows: 8,
+        chance_cosine: 0.4,
+        few_rows: 4,
+        least_noise: 0.5,
+    },
+    end_to_end: EndToEndLimits {
+        gain: 0.05,
+        least_gain: 0.015,
+        least_floors: 0.2,
+        noise_passes: 4,
+        later_noise_passes: 1,
+        exact_runs: 4,
+    },
+    causes: CauseLimits {
+        unexplained: 0.15,
+        standard_errors: 3.0,
+        habits_half: 0.1,
+        habits_f32: 1.5,
+        honest_half: 1.25,
+        honest_f32: 4.0,
+        same_floors: 0.02,
+        same_sine: 0.005,
+    },
 };
 
 impl Limits {

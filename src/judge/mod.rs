@@ -96,6 +96,7 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
     events.send(Event::Coverage(coverage::of(&plans, None)));
 
     let (mut has_breach, mut exercised) = (false, Exercised::default());
+    let mut open = Vec::new();
     for plan in &plans {
         let ended = match glance::pass(plan, port, reference, settings)? {
             Some(ended) => ended,
@@ -103,6 +104,7 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
         };
         has_breach |= ended.has_breach;
         exercised.add(ended.exercised);
+        open.extend(ended.open);
         if has_breach && !settings.finish_run {
             break;
         }
@@ -111,6 +113,7 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
     if !has_breach || settings.finish_run {
         events.send(Event::Coverage(coverage::of(&plans, Some(&exercised))));
     }
+    faint::withdraw_weak_passes(&plans, &open, events);
     reference.notes()?.into_iter().for_each(|note| events.send(Event::Note(note)));
     Ok(())
 }

@@ -36,6 +36,12 @@ pub enum Event {
         case: usize,
         report: Box<StageReport>,
     },
+    /// A stage that passed turns out, at the end of the run, to prove too little.
+    Unjudged {
+        case: usize,
+        stage: super::StageId,
+        reason: String,
+    },
     Answer {
         case: usize,
         answer: Answer,

@@ -56,6 +56,9 @@ impl Draft {
                 let planned = &mut report.cases[case].stages[place];
                 *planned = StageReport { modules: std::mem::take(&mut planned.modules), ..*stage };
             }
+            Event::Unjudged { case, stage, reason } => {
+                report.cases[case].stages[self.places[&(case, stage)]].skip(&reason)
+            }
             Event::Answer { case, answer } => {
                 let case = &mut report.cases[case];
                 if case.answers.is_empty() {

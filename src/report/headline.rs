@@ -64,7 +64,7 @@ impl Breached<'_> {
         let cause = match (&breach.cause, breach.kind) {
             (Some(Cause { detail, confirmed: true, .. }), _) => format!(" Cause (confirmed): {detail}."),
             (Some(Cause { detail, .. }), _) => {
-                format!(" No cause was confirmed, since several fit. The nearest: {detail}.")
+                format!(" No cause was confirmed. The nearest: {detail}.")
             }
             (None, Some(BreachKind::Precision)) if breach.mixture.is_some() => {
                 let mixture = breach.mixture.as_deref().unwrap_or_default();

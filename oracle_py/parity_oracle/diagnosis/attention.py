@@ -40,7 +40,7 @@ def scaled(scene: Scene, paths: list[str], factor: float) -> Change:
 def attention_sets(scene: Scene) -> Iterator[tuple[str, list[str]]]:
     """Each set with the words that place it, which a stage with one attention does without."""
     for names, paths in scene.target_sets(list(scene.attentions)):
-        yield f"in {names}, " if len(scene.attentions) > 1 else "", paths
+        yield f"in {names}, " if scene.has_several_attentions else "", paths
 
 
 def _spelt_scale(scale: float) -> str:

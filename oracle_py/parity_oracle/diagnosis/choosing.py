@@ -27,9 +27,10 @@ def generation_settings(scene: Scene) -> Iterator[Hypothesis]:
     config = scene.model.generation_config
     penalties = [name for name in PENALTIES if getattr(config, name, None) not in (None, 0, 1)]
     if penalties:
-        # First, since this is also true of a port that has no penalty and chose the same tokens.
         detail = f"the prompt's tokens do not count for {' or '.join(f'`{name}`' for name in penalties)}"
-        yield Hypothesis("penalty-skips-prompt", detail, under(Rule({}, sees_prompt=False)))
+        yield Hypothesis(
+            "penalty-skips-prompt", detail, under(Rule({}, sees_prompt=False)), case_of="generation-setting"
+        )
     for name in (*penalties, *(name for name in BANS if getattr(config, name, None))):
         detail = f"`{name}` of generation_config.json is ignored"
         yield Hypothesis("generation-setting", detail, under(Rule({name: None})))

@@ -3,22 +3,30 @@
 Passing is not enough, since the contract leaves room. A wrong confirmed cause is worse than none.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from torch import Tensor
 
 from .hypothesis import Hypothesis
+from .limits import Limits
 from .shares import Gauge, dot
 
-# A cause must remove all but this part of the squared error that rounding does not account for.
-UNEXPLAINED = 0.15
-# One explanation beats another when the port is this many standard errors nearer to it.
-STANDARD_ERRORS = 3
-# Explanations nearer to each other than this many floors may differ by an honest port's habits, in f32 and in 16 bits.
-HABITS = {True: 1.5, False: 0.1}
-# Nearer than this, in floors or as the sine of the angle between them, they are one function.
-SAME = 0.02
 SPELT_RIVALS = 3
+
+
+class Ending(Enum):
+    """Why a search ended."""
+
+    EXHAUSTED = auto()
+    # An edit with no odd number left only rounding, of an error many times as large.
+    DECIDED = auto()
+    OUT_OF_TIME = auto()
+    # Every single fault had been tried by then, but not every pair.
+    OUT_OF_TIME_FOR_PAIRS = auto()
+    # It kept some rivals from being tried or judged.
+    EXCEPTION = auto()
 
 
 @dataclass
@@ -37,47 +45,115 @@ class Candidate:
 
 
 class Verdicts:
-    def __init__(self, gauge: Gauge, truth: Tensor) -> None:
-        self._gauge, self._truth = gauge, truth
+    """`suspects` are the faults that made the stage a breach below the floor, and `tried` all that were judged.
+
+    Outside the model, as in its inputs, edits that give one result are still different causes.
+    """
+
+    def __init__(
+        self,
+        gauge: Gauge,
+        truth: Tensor,
+        limits: Limits,
+        *,
+        is_end_to_end: bool,
+        is_in_the_model: bool,
+        suspects: Sequence[Candidate] = (),
+        tried: Sequence[Candidate] = (),
+    ) -> None:
+        self._gauge, self._truth, self._limits, self._is_in_the_model = gauge, truth, limits, is_in_the_model
+        self._suspects, self._tried = suspects, tried
+        self._habits = limits.causes.habits_f32 if gauge.is_f32 else limits.causes.habits_half
+        if is_end_to_end:
+            self._habits = limits.end_to_end.least_floors
+
+    def _direction(self, candidate: Candidate) -> Tensor:
+        return self._gauge.between(candidate.truth, self._truth)
 
     def explains(self, candidate: Candidate) -> bool:
-        if self._gauge.is_exact:
+        gauge, causes = self._gauge, self._limits.causes
+        if gauge.is_exact:
             return True
-        error, left = self._gauge.distance(self._truth), self._gauge.distance(candidate.truth)
-        return left**2 - 1 <= UNEXPLAINED * (error**2 - 1) and left < error
+        error, left = gauge.distance(self._truth), gauge.distance(candidate.truth)
+        removes_most = left**2 - 1 <= causes.unexplained * (error**2 - 1) and left < error
+        if not self._suspects:
+            return removes_most
+        # Below the floor a norm cannot tell what is left from rounding, but a share can.
+        if not self._has_the_evidence(candidate) or self._leaves_another_fault(candidate):
+            return False
+        is_honest = left <= (causes.honest_f32 if gauge.is_f32 else causes.honest_half)
+        return not candidate.hypothesis.is_odd or ((removes_most or is_honest) and not self._is_uneven(candidate))
+
+    def _has_the_evidence(self, candidate: Candidate) -> bool:
+        """A suspect's evidence may come from many stages. It speaks as well for any fault that would have given it."""
+        own, suspects = self._direction(candidate), map(self._direction, self._suspects)
+        if any(abs(dot(own, one) - dot(one, one)) <= self._limits.misfit * dot(one, one) for one in suspects):
+            return True
+        return self._limits.shows(self._gauge.share(self._gauge.between(self._gauge.port, self._truth), own))
+
+    def _matters(self, energy: float, own: Tensor) -> bool:
+        """Whether so much squared error is too much for the fault `own` to leave."""
+        return energy > max(self._limits.causes.unexplained * dot(own, own), (self._habits * self._gauge.noise) ** 2)
+
+    def _leaves_another_fault(self, candidate: Candidate) -> bool:
+        own, rest = self._direction(candidate), self._gauge.between(self._gauge.port, candidate.truth)
+        for other in map(self._direction, self._tried):
+            share = self._gauge.share(rest, other - own * (dot(other, own) / max(dot(own, own), 1e-30)))
+            is_clear = abs(share.value) >= self._limits.standard_errors * share.standard_error
+            if is_clear and self._matters(share.value * share.along, own):
+                return True
+        return False
+
+    def _is_uneven(self, candidate: Candidate) -> bool:
+        """A fitted number is only a mean, if rows or channels each want their own more than the baseline's do."""
+        gauge = self._gauge
+        own, rest = self._direction(candidate), gauge.between(gauge.port, candidate.truth)
+        for axis in (0, 1):
+            energies = own.square().sum(axis).clamp(min=1e-30)
+            port, honest = ((error * own).sum(axis).square() / energies for error in (rest, gauge.baseline_error))
+            excess = port - honest * max(1.0, gauge.floors(rest)) ** 2
+            total = float(excess.sum())
+            if total > self._limits.causes.standard_errors * float(excess.norm()) and self._matters(total, own):
+                return True
+        return False
 
     def beats(self, one: Candidate, other: Candidate) -> bool:
         gauge = self._gauge
         if gauge.is_exact:
             return False
         step = gauge.between(one.truth, other.truth)
-        if gauge.floors(step) < HABITS[gauge.roundoff < 1e-6] or self.is_same(one, other):
+        if gauge.floors(step) < self._habits or self.is_same(one, other):
             return False
         share = gauge.share(gauge.between(gauge.port, other.truth), step)
-        return share.value - 0.5 > STANDARD_ERRORS * share.standard_error
+        return share.value - 0.5 > self._limits.causes.standard_errors * share.standard_error
 
     def is_same(self, one: Candidate, other: Candidate) -> bool:
-        gauge = self._gauge
-        if gauge.is_exact or gauge.floors(gauge.between(one.truth, other.truth)) < SAME:
+        gauge, causes = self._gauge, self._limits.causes
+        if gauge.is_exact or not self._is_in_the_model:
+            return one.hypothesis.detail == other.hypothesis.detail
+        if gauge.floors(gauge.between(one.truth, other.truth)) < causes.same_floors:
             return True
         if not (one.hypothesis.fit or other.hypothesis.fit):
             return False
         # A fitted number is only near its value, so the two are compared by direction.
-        first, second = gauge.between(one.truth, self._truth), gauge.between(other.truth, self._truth)
-        return dot(first, second) ** 2 > (1 - (SAME / 4) ** 2) * dot(first, first) * dot(second, second)
+        first, second = self._direction(one), self._direction(other)
+        return dot(first, second) ** 2 > (1 - causes.same_sine**2) * dot(first, first) * dot(second, second)
 
     def holding(self, passing: list[Candidate]) -> list[Candidate]:
         """The best wording first."""
         explaining = [candidate for candidate in passing if self.explains(candidate)]
         fewest = min((candidate.faults for candidate in explaining), default=1)
         simplest = [candidate for candidate in explaining if candidate.faults == fewest]
-        if fewest > 1 and self._gauge.roundoff > 1e-6:
+        if fewest > 1 and not self._gauge.is_f32:
             # Two free numbers can mimic much, and 16 bits leave too little room to tell.
             simplest = [candidate for candidate in simplest if not candidate.hypothesis.is_odd]
-        unbeaten = [one for one in simplest if not any(self.beats(other, one) for other in simplest)]
+        # Below the floor, an edit that explains too little still refutes one that fits worse.
+        beaters = [one for one in passing if one.faults == fewest] if self._suspects else simplest
+        unbeaten = [one for one in simplest if not any(self.beats(other, one) for other in beaters)]
         return sorted(unbeaten, key=lambda candidate: candidate.hypothesis.rank)
 
-    def cause(self, holding: list[Candidate]) -> Cause | None:
+    def cause(self, holding: list[Candidate], ending: Ending) -> Cause | None:
+        """Nothing else in the oracle confirms a cause."""
         distinct: list[Candidate] = []
         for candidate in holding:
             if not any(self.is_same(earlier, candidate) for earlier in distinct):
@@ -87,9 +163,14 @@ class Verdicts:
         rivals = rivals or [one.hypothesis for one in distinct]
         if not rivals:
             return None
-        if len({rival.name for rival in rivals}) > 1:
+        has_met_every_rival = ending in (Ending.EXHAUSTED, Ending.DECIDED) or (
+            ending is Ending.OUT_OF_TIME_FOR_PAIRS and holding[0].faults == 1
+        )
+        names = {rival.name for rival in rivals}
+        names = names if len(names) == 1 else {rival.case_of or rival.name for rival in rivals}
+        if not has_met_every_rival or len(names) > 1:
             return Cause(rivals[0].name, rivals[0].detail, confirmed=False)
-        return Cause(rivals[0].name, in_common([rival.detail for rival in rivals]), confirmed=True)
+        return Cause(names.pop(), in_common([rival.detail for rival in rivals]), confirmed=True)
 
 
 def _shared_start(sentences: list[list[str]]) -> int:

@@ -85,3 +85,7 @@ def on_output(edit: Callable[[Tensor, Any], Tensor]) -> Around:
 
 def gain(paths: list[str], factor: float) -> Change:
     return Change(dict.fromkeys(paths, on_output(lambda own, _: own * factor)))
+
+
+def steeper(activations: list[str], factor: float) -> Change:
+    return Change(dict.fromkeys(activations, lambda forward, x: forward(x * factor) / factor))

@@ -3,50 +3,32 @@
 A first look is cheap and decides nothing against the port. Only a suspicion pays for the exact test.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from ..passes import arguments_by_key
-from ..session import Session
 from ..stages import Holds
 from ..states import is_cache_argument
 from . import edits
-from .conclusion import Cause, in_common
-from .findings import SUSPICION, FaintFault, Limits, Shares, Tested
-from .hypothesis import Change, Fit, Hypothesis
-from .modules import gain_fit
+from .end_to_end import Evidence
+from .findings import Finding, Shares
+from .hypothesis import Change, Hypothesis
+from .limits import Limits
+from .modules import measured_gain
 from .probes import NUDGE, Probe, probes_for
 from .replay import offered, replay, shown
 from .scene import Scene
-from .search import Clock, Search, both
-from .shares import Gauge, Share, dot
-from .sources import sources_for
-from .watcher import Entry, Watcher
+from .search import both
+from .shares import Share, dot
+from .watcher import Entry
 
-# After the first layer of its kind, one stage in this many runs again under a probe.
-STAGES_PER_RUN = 4
-# A trace's stages with fewer elements than this cost next to nothing, and get this many more runs.
-SMALL_STAGE, SPARE_RUNS = 1 << 13, 8
-# A glance takes a fault's direction from f32 if that is this many times as large as the port's error.
-CLEAR_OF_ROUNDING = 5
-# The wrong gain that a passing report speaks of.
-STATED_GAIN = 0.01
-# A wrong gain must move the stage by this many floors, and in one row it may stray by this part of the least gain.
-LEAST_FLOORS, ROW_SCATTER = 0.25, 0.5
-# Many faults have some of their error along a module's output, so a better cause is looked for, for so long.
-SECONDS_TO_NAME = 20
-
-
-@dataclass
-class Finding:
-    hypothesis: Hypothesis
-    share: Share
+# A sentence gives a measured number with a range of at least this part of it.
+LEAST_RANGE = 0.05
 
 
 @dataclass
@@ -61,8 +43,8 @@ class Memory:
     looks: defaultdict[tuple[str, bool, str], Share] = field(default_factory=lambda: defaultdict(Share))
     exact: defaultdict[tuple[str, bool, str], Share] = field(default_factory=lambda: defaultdict(Share))
     runs_alone: dict[tuple[str, bool, str], bool] = field(default_factory=dict)
-    spare_runs: int = SPARE_RUNS
-    has_failed: bool = False
+    spare_runs_used: int = 0
+    end_to_end: Evidence = field(default_factory=Evidence)
 
 
 class StageTests:
@@ -70,7 +52,7 @@ class StageTests:
         self._scene, self._entry, self._memory, self._limits = scene, entry, memory, limits
         offers = scene.session.offers
         self._truth, self._dtype = offered(offers["truth"]), offers["baseline"].dtype
-        self._gauge = Gauge(scene.port, self._truth, offered(offers["baseline"]), self._dtype)
+        self._gauge = scene.gauge(limits.noise)
         self._error = self._gauge.between(scene.port, self._truth)
         in_roundoffs = limits.least_gain_half if self._dtype.itemsize == 2 else limits.least_gain_f32
         self._least_gain = in_roundoffs * self._gauge.roundoff
@@ -84,7 +66,7 @@ class StageTests:
         return self._gauge.between(changed, self._truth)
 
     def _is_faithful(self) -> bool:
-        return self._gauge.floors(self._direction(Change())) < 0.01
+        return self._gauge.floors(self._direction(Change())) < self._limits.replay_drift
 
     def _can_test(self) -> bool:
         """A glance has no truth, so it hands a suspicion on to the full work."""
@@ -99,29 +81,25 @@ class StageTests:
             self._memory.runs_alone[key] = not has_cache or self._is_faithful()
         return self._memory.runs_alone[key]
 
-    def _note(self, name: str, label: str, is_ruled_out: bool) -> None:
-        (self.result.tested.ruled_out if is_ruled_out else self.result.tested.too_small).append(Tested(name, label))
+    def run(self) -> list[Finding]:
+        """The faults that show, the likeliest first."""
+        first = next(filter(None, map(self._look, self._due_probes())), None)
+        if first is None:
+            return _best_first(self._wrong_gains())
+        findings = self._of_its_kind(first)
+        return [*findings, *self._with_a_second(findings[0])]
 
-    def run(self) -> Shares:
-        looked = (self._look(probe) for probe in self._due_probes())
-        first = next(filter(None, looked), None)
-        found = self._with_a_second(self._best_of_its_kind(first)) if first else self._wrong_gain()
-        if found is None:
-            return self.result
-        cause = Cause(found.hypothesis.name, found.hypothesis.detail, confirmed=True)
-        return Shares(FaintFault(cause, found.share.value, found.share.standard_error))
-
-    def _best_of_its_kind(self, found: Finding) -> Finding:
+    def _of_its_kind(self, found: Finding) -> list[Finding]:
         """One other activation lies partly along the next."""
         rivals = [probe for probe in self._probes() if probe.variants[0].name == found.hypothesis.name]
         findings = [self._test(probe, Share()) for probe in rivals if probe.can_show and len(rivals) > 1]
-        return max(filter(None, [found, *findings]), key=lambda finding: finding.share.explained)
+        return _best_first([found, *filter(None, findings)])
 
-    def _with_a_second(self, first: Finding) -> Finding:
+    def _with_a_second(self, first: Finding) -> list[Finding]:
         self._error = self._error - self._direction(first.hypothesis.change)
         others = [probe for probe in self._probes() if probe.variants[0].name != first.hypothesis.name]
         second = next(filter(None, (self._test(probe, Share()) for probe in others if probe.can_show)), None)
-        return replace(first, hypothesis=both(first.hypothesis, second.hypothesis)) if second else first
+        return [Finding(both(first.hypothesis, second.hypothesis), first.share, faults=2)] if second else []
 
     # Faults that need a run of their own.
 
@@ -134,21 +112,22 @@ class StageTests:
     def _due_probes(self) -> Iterator[Probe]:
         """Early layers come first, since small activations make most of these faults largest there."""
         probes, memory, stage = self._probes(), self._memory, self._scene.stage
-        has_spare_runs = stage.holds == Holds.NAMED and self._truth.numel() < SMALL_STAGE
+        schedule = self._limits.schedule
+        has_spare_runs = stage.holds == Holds.NAMED and self._truth.numel() < schedule.small_stage
         for at, probe in enumerate(probes):
             seen = memory.seen[self._key(probe.label)]
             memory.seen[self._key(probe.label)] += 1
             if not probe.can_show:
-                self._note(probe.variants[0].name, probe.label, is_ruled_out=False)
-            elif seen == 0 or seen % (STAGES_PER_RUN * len(probes)) == STAGES_PER_RUN * (at + 1) - 1:
+                self.result.tested.note(probe.variants[0].name, probe.label, is_ruled_out=False)
+            elif seen == 0 or seen % (schedule.stages_per_run * len(probes)) == schedule.stages_per_run * (at + 1) - 1:
                 yield probe
-            elif has_spare_runs and memory.spare_runs > 0:
-                memory.spare_runs -= 1
+            elif has_spare_runs and memory.spare_runs_used < schedule.spare_runs:
+                memory.spare_runs_used += 1
                 yield probe
 
     def _first_share(self, change: Change) -> Share:
         session, gauge, direction = self._scene.session, self._gauge, self._direction(change)
-        if not session.is_glance or direction.norm() >= CLEAR_OF_ROUNDING * self._error.norm():
+        if not session.is_glance or direction.norm() >= self._limits.clear_of_rounding * self._error.norm():
             return gauge.share(self._error, direction)
         # In f32 so faint a direction is mostly rounding, so this one module runs in f64 after all.
         changed, truth = (
@@ -163,11 +142,10 @@ class StageTests:
             return None
         share = self._first_share(probe.variants[0].change)
         self._memory.looks[key] += share
-        is_large = [one for one in (share, self._memory.looks[key]) if abs(one.value) > SUSPICION * limits.misfit]
         finding = None
-        if any(limits.suspects(one) for one in is_large) and self._can_test():
+        if any(limits.suspects(one, limits.misfit) for one in (share, self._memory.looks[key])) and self._can_test():
             finding = self._test(probe, self._memory.exact[key])
-        self._note(probe.variants[0].name, probe.label, limits.rules_out(share))
+        self.result.tested.note(probe.variants[0].name, probe.label, limits.rules_out(share))
         return finding
 
     def _test(self, probe: Probe, earlier: Share) -> Finding | None:
@@ -196,7 +174,8 @@ class StageTests:
         if not fitting:
             return None
         value = min(fitting, key=lambda value: abs(fitting[value].value - 1))
-        reach = max(0.05, 3 * fitting[value].standard_error + abs(fitting[value].value - 1)) * abs(value - fit.own)
+        scatter = self._limits.causes.standard_errors * fitting[value].standard_error
+        reach = max(LEAST_RANGE, scatter + abs(fitting[value].value - 1)) * abs(value - fit.own)
         return Finding(fit.within(value, value - reach, value + reach), fitting[value])
 
     # Wrong gains. The truth has already computed each branch, so a first look needs no run.
@@ -213,65 +192,37 @@ class StageTests:
         return branches or {entry.path: self._truth}
 
     def _gain(self, direction: Tensor) -> Share:
-        return self._gauge.share(self._error, direction, row_scatter=ROW_SCATTER * self._least_gain)
+        return self._gauge.share(self._error, direction, row_scatter=self._limits.row_scatter * self._least_gain)
 
-    def _wrong_gain(self) -> Finding | None:
+    def _wrong_gains(self) -> list[Finding]:
         limits, is_suspected, branches = self._limits, False, self._branches()
         for path, output in branches.items():
             share, key = self._gain(self._gauge.weighed(output)), self._key(path)
             self._memory.looks[key] += share
-            is_large = [
-                one for one in (share, self._memory.looks[key]) if abs(one.value) > SUSPICION * self._least_gain
-            ]
-            is_suspected |= any(limits.suspects(one) for one in is_large)
-            stated = [share.stretched(gain) for gain in (STATED_GAIN, -STATED_GAIN)]
-            label = f"the output of `{path.rpartition('.')[2]}` {STATED_GAIN:.0%} too large or too small"
+            is_suspected |= any(limits.suspects(one, self._least_gain) for one in (share, self._memory.looks[key]))
+            label = f"the output of `{path.rpartition('.')[2]}` {limits.stated_gain:.0%} too large or too small"
             if path != self._entry.path:
-                self._note("module-gain", label, all(map(limits.rules_out, stated)))
+                self.result.tested.note("module-gain", label, limits.rules_out_gain(share, limits.stated_gain))
         if not is_suspected or not self._can_test():
-            return None
-        paths = dict.fromkeys([*branches, self._entry.path])
-        findings = [finding for path in paths if (finding := self._test_gain(path))]
-        return self._best_named(findings) if findings else None
+            return []
+        return list(filter(None, map(self._test_gain, dict.fromkeys([*branches, self._entry.path]))))
 
     def _test_gain(self, path: str) -> Finding | None:
-        direction = self._direction(edits.gain([path], 1 + NUDGE)) / NUDGE
+        limits, direction = self._limits, self._direction(edits.gain([path], 1 + NUDGE)) / NUDGE
         share = self._gain(direction)
         self._memory.exact[self._key(path)] += share
         for evidence in (share, self._memory.exact[self._key(path)]):
             gain = evidence.value
-            is_large = abs(gain) >= self._least_gain and abs(gain) * self._gauge.floors(direction) >= LEAST_FLOORS
-            if is_large and self._limits.shows(evidence.stretched(gain)):
-                reach = max(3 * evidence.standard_error, self._least_gain / 3)
-                return Finding(_gain_within(gain_fit(self._scene, [path]), gain, reach), evidence.stretched(gain))
+            is_large = abs(gain) >= self._least_gain and self._gauge.floors(gain * direction) >= limits.least_floors
+            if is_large and limits.shows(evidence.stretched(gain)):
+                reach = limits.causes.standard_errors * evidence.standard_error
+                hypothesis = measured_gain(self._scene, path, gain, max(reach, self._least_gain / 3))
+                return Finding(hypothesis, evidence.stretched(gain))
         return None
 
-    def _best_named(self, findings: list[Finding]) -> Finding:
-        found = max(findings, key=lambda finding: finding.share.explained)
-        rivals = [one.hypothesis.detail for one in findings if one.share.explained > 0.9 * found.share.explained]
-        found = replace(found, hypothesis=replace(found.hypothesis, detail=in_common(rivals)))
-        own = self._direction(found.hypothesis.change)
 
-        self._scene.watch()
-        search, clock = Search(self._scene, self._gauge), Clock()
-        for _ in search.steps(sources_for(self._scene), likeliest=[]):
-            if clock.seconds() > SECONDS_TO_NAME:
-                break
-        nearest = min((trial.distance for trial in search.trials), default=0)
-        for trial in (trial for trial in search.trials if trial.distance <= nearest * 1.002):
-            direction = self._direction(trial.hypothesis.change)
-            step = self._gauge.share(self._error - own, direction - own)
-            share = self._gauge.share(self._error, direction)
-            is_better = step.value - 0.5 > 3 * step.standard_error and share.explained > 1.2 * found.share.explained
-            if is_better and self._limits.shows(share):
-                return Finding(trial.hypothesis, share)
-        return found
-
-
-def _gain_within(fit: Fit, gain: float, reach: float) -> Hypothesis:
-    digits = 1 - math.floor(math.log10(reach))
-    words = f"{1 + gain:.{digits}f} ± {reach:.{digits}f}"
-    return Hypothesis(fit.name, fit.sentence(words), fit.change(1 + gain), fit.rank, fit)
+def _best_first(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -finding.share.explained)
 
 
 def _factors(truth: Tensor, entry: Entry, outputs: dict[str, Tensor], scene: Scene) -> dict[str, float]:
@@ -287,12 +238,3 @@ def _factors(truth: Tensor, entry: Entry, outputs: dict[str, Tensor], scene: Sce
     if not dot(rest, rest) <= 1e-8 * dot(wanted, wanted):
         return {}
     return {path: factor for path, factor in zip(outputs, factors[1:].tolist(), strict=True) if abs(factor) > 0.01}
-
-
-def shares(session: Session, watcher: Watcher, memory: Memory, limits: Limits, port: Tensor, entry: Entry) -> Shares:
-    try:
-        return StageTests(Scene(session, watcher, port), entry, memory, limits).run()
-    except Exception as error:  # The stage has met the contract, whatever becomes of a further test.
-        note = f"`{entry.path}` could not be tested for faults below the floor ({type(error).__name__}: {error})"
-        is_first, memory.has_failed = not memory.has_failed, True
-        return Shares(notes=[note] if is_first else [], is_in_doubt=session.is_glance)

@@ -1,33 +1,15 @@
-"""The limits and the results of the tests below the floor, as Rust sends and reads them."""
+"""The results of the tests below the floor. `src/plan/inquiry.rs` has those that Rust reads."""
 
 from dataclasses import dataclass, field
 
-from .conclusion import Cause
+from .hypothesis import Hypothesis
 from .shares import Share
-
-# A first look is suspicious at this part of the exact test's limits.
-SUSPICION = 0.6
 
 
 @dataclass
-class Limits:
-    """The contract's. `src/plan/inquiry.rs` explains them."""
-
-    standard_errors: float
-    misfit: float
-    least_gain_half: float
-    least_gain_f32: float
-
-    def shows(self, share: Share) -> bool:
-        """The baseline is honest, so what it shares with the port is no fault."""
-        excess = min(share.value, share.value - share.baseline_value)
-        return abs(share.value - 1) <= self.misfit and excess >= max(0.5, self.standard_errors * share.standard_error)
-
-    def suspects(self, share: Share) -> bool:
-        return abs(share.value) >= SUSPICION * self.standard_errors * share.standard_error
-
-    def rules_out(self, share: Share) -> bool:
-        return share.value <= self.misfit and 1 - share.value >= self.standard_errors * share.standard_error
+class Described:
+    name: str
+    detail: str
 
 
 @dataclass
@@ -42,17 +24,42 @@ class BelowFloor:
     ruled_out: list[Tested] = field(default_factory=list)
     too_small: list[Tested] = field(default_factory=list)
 
+    def note(self, name: str, detail: str, is_ruled_out: bool) -> None:
+        (self.ruled_out if is_ruled_out else self.too_small).append(Tested(name, detail))
+
 
 @dataclass
 class FaintFault:
-    cause: Cause
+    suspect: Described
     share: float
     standard_error: float
+
+
+@dataclass
+class OpenBlock:
+    block: str
+    branch: str
+    rows: int
+    rows_needed: int | None
 
 
 @dataclass
 class Shares:
     found: FaintFault | None = None
     tested: BelowFloor = field(default_factory=BelowFloor)
-    notes: list[str] = field(default_factory=list)
+    failure: str | None = None
+    open: list[OpenBlock] = field(default_factory=list)
     is_in_doubt: bool = False
+
+
+@dataclass
+class Finding:
+    """A fault along which the error lies. That makes a breach, but not yet its cause: another fault may lie so too."""
+
+    hypothesis: Hypothesis
+    share: Share
+    faults: int = 1
+
+    def reported(self) -> FaintFault:
+        suspect = Described(self.hypothesis.name, self.hypothesis.detail)
+        return FaintFault(suspect, self.share.value, self.share.standard_error)

@@ -51,7 +51,7 @@ def fitted(fit: Fit, gauge: Gauge, run: Callable[[Change], Tensor], unchanged: T
     error = gauge.between(gauge.port, tensor)
     share = gauge.share(error, slope)
     # An honest port's own habits move the best number too, and more so where its error is several floors.
-    habits = FLOORS * max(1.0, gauge.floors(error)) * (1 if gauge.roundoff > 1e-6 else 8) / gauge.floors(slope)
+    habits = FLOORS * max(1.0, gauge.floors(error)) * (8 if gauge.is_f32 else 1) / gauge.floors(slope)
     reach = step * (max(STANDARD_ERRORS * share.standard_error, habits) + min(abs(share.value), habits))
     return (
         fit.within(value, max(0.0, value - reach) if value > 0 else value - reach, value + reach)

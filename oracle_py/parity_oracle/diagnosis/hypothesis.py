@@ -74,6 +74,8 @@ class Hypothesis:
     fit: "Fit | None" = None
     # Whether that number is one that nobody would write.
     is_odd: bool = False
+    # The name of a wider kind of fault, of which this is one case.
+    case_of: str | None = None
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Fit:
     spell: Callable[[float], str] | None = None
     # Whether odd numbers are so common that a likely one may fit by chance.
     is_often_odd: bool = False
+    # Likely numbers that ports seldom have. One that fits only loosely may do so by chance, and counts as odd.
+    rare: Sequence[float] = ()
 
     def at(self, value: float) -> Hypothesis:
         return Hypothesis(self.name, self.sentence((self.spell or plain)(value)), self.change(value), self.rank, self)
@@ -108,10 +112,12 @@ class Fit:
         if len(likely) == 1 and self.is_often_odd and high - low > 0.002 * abs(best):
             (value,) = likely.values()
             return replace(self.at(value), detail=self.sentence(f"{plain(value)} (or else {between})"))
+        is_narrow = high - low < 0.02 * abs(best - self.own)
         if len(likely) == 1:
-            return self.at(*likely.values())
+            (value,) = likely.values()
+            return replace(self.at(value), is_odd=value in self.rare and not is_narrow)
         roundest = next((near for digits in range(1, 17) if low <= (near := _rounded(best, digits)) <= high), best)
-        is_sharp = not likely and high - low < 0.02 * abs(best - self.own)
+        is_sharp = not likely and is_narrow
         if is_sharp and roundest == _rounded(roundest, 3):
             return self.at(roundest)
         if is_sharp:
@@ -121,7 +127,8 @@ class Fit:
         else:
             words = between
         rank = self.rank if likely else self.odd_rank
-        return Hypothesis(self.name, self.sentence(words), self.change(best), rank, self, is_odd=not likely)
+        is_odd = all(value in self.rare for value in likely.values())
+        return Hypothesis(self.name, self.sentence(words), self.change(best), rank, self, is_odd=is_odd)
 
 
 def _rounded(number: float, digits: int) -> float:

@@ -6,28 +6,26 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from .conclusion import Candidate, Cause, Verdicts
+from .conclusion import Candidate, Cause, Ending, Verdicts
+from .end_to_end import blocks_among, spans_blocks_in_16_bits, suspect_blocks
+from .findings import Described, Finding
+from .hypothesis import Fit, Hypothesis
+from .limits import Limits
 from .replay import is_refuted_earlier, offered, replay
-from .scene import Scene
+from .scene import Scene, Source
 from .search import Clock, Search, Trial
-from .shares import Gauge
-from .sources import KNOWN, is_in_the_model, sources_for
+from .shares import Gauge, OutputGauge
+from .sources import IN_ONE_BLOCK, KNOWN, LOOKALIKES, is_in_the_model, sources_for
 
 # The search answers this often, so that progress shows and an interrupt is felt.
 SECONDS_PER_ANSWER = 0.25
-# Late hypotheses seldom hold, so after this many the search has only this part of its time.
+# Late hypotheses seldom hold, so after this many a search with nothing to confirm has only this part of its time.
 MANY_TRIES, PATIENCE = 600, 0.05
 LONGER = "--diagnosis-seconds gives it longer."
 # Finalists are all within this factor of the nearest, and a few more to show as evidence.
 NEAR = 1.5
 MOST_FINALISTS = 16
 SHOWN = 4
-
-
-@dataclass
-class Described:
-    name: str
-    detail: str
 
 
 @dataclass
@@ -45,20 +43,56 @@ class Conclusion:
 
 
 class Inquiry:
-    def __init__(self, scene: Scene) -> None:
-        self.scene, offers = scene, scene.session.offers
-        self._truth, baseline = offered(offers["truth"]), offered(offers["baseline"])
-        self._gauge = Gauge(scene.port, self._truth, baseline, offers["baseline"].dtype)
-        again = scene.watch()
-        drift = Gauge(again, self._truth, baseline, offers["baseline"].dtype).distance(baseline)
+    """`again` is the baseline as `scene` has replayed it. Only a breach below the floor has `findings`."""
+
+    def __init__(self, scene: Scene, again: Tensor, limits: Limits, findings: list[Finding]) -> None:
+        self.scene, self._limits, self._findings = scene, limits, findings
+        self._truth, baseline = (offered(scene.session.offers[side]) for side in ("truth", "baseline"))
+        self._is_end_to_end = spans_blocks_in_16_bits(scene.session, blocks_among(scene.session, scene.span))
+        kind = OutputGauge if findings and self._is_end_to_end else Gauge
+        self._gauge = scene.gauge(limits.noise, kind)
+        drift = kind(again, self._truth, baseline, scene.session.offers["baseline"].dtype, limits.noise)
         # If an unchanged replay differs, a changed one proves nothing.
-        self._is_faithful = drift <= 0.01 * self._gauge.distance(baseline)
+        self._is_faithful = drift.distance(baseline) <= limits.replay_drift * self._gauge.distance(baseline)
         self._search: Search | None = None
         self._steps: Iterator[str] = iter(())
         self._clock = Clock()
+        self._suspects: list[Trial] = []
         self._finalists: list[Trial] = []
         self._evaluated: dict[int, Candidate] = {}
         self._notes: list[str] = []
+        self._ending = Ending.EXHAUSTED
+
+    def _sources(self) -> list[Source]:
+        def likeliest_blocks(scene: Scene) -> Iterator[Hypothesis | Fit]:
+            for block in suspect_blocks(scene, self._limits):
+                for source in IN_ONE_BLOCK:
+                    yield from source(scene.narrowed_to(block))
+
+        scene, sources = self.scene, sources_for(self.scene)
+        # Below the floor no trial is decisive, so a whole search is kept for a number fitted within one block.
+        if self._findings and (scene.is_wide or not self._findings[0].hypothesis.is_odd):
+            sources = LOOKALIKES
+        if scene.is_wide and is_in_the_model(scene) and not self._gauge.is_exact:
+            return [*sources[: len(KNOWN)], likeliest_blocks, *sources[len(KNOWN) :]]
+        return sources
+
+    def _start(self) -> Search:
+        search = Search(self.scene, self._gauge, self._limits.causes)
+        self._suspects = [search.admit(finding.hypothesis, finding.faults) for finding in self._findings]
+        self._steps = search.steps(self._sources(), KNOWN if is_in_the_model(self.scene) and not self._findings else [])
+        return search
+
+    def _why_stop(self, search: Search, seconds: float) -> str | None:
+        if self._clock.seconds() >= seconds:
+            return f"stopped after {seconds:g} s"
+        if search.tried < MANY_TRIES or self._clock.seconds() < seconds * PATIENCE:
+            return None
+        may_hold = any(
+            search.is_honest(trial.distance / 2) and 2 * trial.distance < search.error for trial in search.trials
+        )
+        awaits_rivals = (may_hold or self._suspects) and not search.has_reached_pairs
+        return None if awaits_rivals else f"gave up after {search.tried} hypotheses"
 
     def search(self, seconds: float) -> Searched:
         if not self._is_faithful:
@@ -66,22 +100,22 @@ class Inquiry:
                 "No cause was looked for: the reference gives another result when it runs the stage again."
             )
             return Searched(0)
-        if self._search is None:
-            self._search = Search(self.scene, self._gauge)
-            self._steps = self._search.steps(sources_for(self.scene), KNOWN if is_in_the_model(self.scene) else [])
+        search = self._search = self._search or self._start()
         until = time.monotonic() + SECONDS_PER_ANSWER
         for name in self._steps:
-            if self._clock.seconds() >= seconds:
-                self._notes.append(f"The search for a cause stopped after {seconds:g} s. {LONGER}")
-                break
-            if self._search.tried >= MANY_TRIES and self._clock.seconds() >= seconds * PATIENCE:
-                self._notes.append(f"The search for a cause gave up after {self._search.tried} hypotheses. {LONGER}")
+            if stopped := self._why_stop(search, seconds):
+                self._notes.append(f"The search for a cause {stopped}. {LONGER}")
+                self._ending = Ending.OUT_OF_TIME_FOR_PAIRS if search.has_reached_pairs else Ending.OUT_OF_TIME
                 break
             if time.monotonic() > until:
-                return Searched(self._search.tried, name)
-        self._finalists = _finalists(self._search)
+                return Searched(search.tried, name)
+        else:
+            self._ending = Ending.DECIDED if search.is_decided(search.trials) else Ending.EXHAUSTED
+        if search.has_lost_a_source and self._ending is not Ending.DECIDED:
+            self._ending = Ending.EXCEPTION
+        self._finalists = [*self._suspects, *(one for one in _finalists(search) if one not in self._suspects)]
         described = [Described(trial.hypothesis.name, trial.hypothesis.detail) for trial in self._finalists]
-        return Searched(self._search.tried, None, described)
+        return Searched(search.tried, None, described)
 
     def evaluate(self, index: int) -> tuple[Tensor, Tensor] | None:
         """The truth and the baseline under a finalist."""
@@ -96,12 +130,22 @@ class Inquiry:
         except Exception as error:  # An edited model can raise anything, and the other finalists still count.
             assert self._search
             self._search.failures.append(f'"{trial.hypothesis.detail}" ({type(error).__name__})')
+            if self._search.is_honest(trial.distance / 2):
+                self._ending = Ending.EXCEPTION
             return None
         self._evaluated[index] = Candidate(trial.hypothesis, truth, trial.faults)
         return truth, baseline
 
     def conclude(self, passing: list[int]) -> Conclusion:
-        verdicts = Verdicts(self._gauge, self._truth)
+        verdicts = Verdicts(
+            self._gauge,
+            self._truth,
+            self._limits,
+            is_end_to_end=self._is_end_to_end,
+            is_in_the_model=is_in_the_model(self.scene),
+            suspects=[one for index, one in self._evaluated.items() if index < len(self._suspects)],
+            tried=list(self._evaluated.values()),
+        )
         candidates = [self._evaluated[index] for index in passing]
         holding = verdicts.holding(
             [one for one in candidates if not is_refuted_earlier(self.scene.session, one.hypothesis.change)]
@@ -111,7 +155,7 @@ class Inquiry:
         if failures:
             count = "1 hypothesis" if len(failures) == 1 else f"{len(failures)} hypotheses"
             self._notes.append(f"{count} could not be run: {'; '.join(failures[:2])}{'; ...' * (len(failures) > 2)}")
-        return Conclusion(verdicts.cause(holding), indexes, self._notes)
+        return Conclusion(verdicts.cause(holding, self._ending), indexes, self._notes)
 
 
 def _finalists(search: Search) -> list[Trial]:

@@ -13,7 +13,8 @@ from .hypothesis import Change, Fit, Hypothesis, plain
 from .prefix import is_activation
 from .scene import Scene, Source, has_weight, verb
 
-EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
+RARE_EPSILONS = (1e-4, 1e-3, 1e-2)
+EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, *RARE_EPSILONS)
 ACTIVATIONS = {
     "gelu": "erf GELU",
     "gelu_pytorch_tanh": "tanh GELU",
@@ -43,7 +44,7 @@ def epsilon_fits(scene: Scene, norms: list[str]) -> Iterator[Fit]:
             return f"{subject} {epsilon}; the reference uses {plain(own)}"
 
         change = partial(edits.with_attributes, scene, places)
-        yield Fit("norm-epsilon", own, change, sentence, EPSILONS, step=max(own, 1e-5))
+        yield Fit("norm-epsilon", own, change, sentence, EPSILONS, step=max(own, 1e-5), rare=RARE_EPSILONS)
 
 
 def norm_epsilon(scene: Scene) -> Iterator[Fit]:

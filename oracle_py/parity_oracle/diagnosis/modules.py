@@ -1,6 +1,7 @@
 """Edits of each module that the stage ran: skipped, dropped, repeated, or too strong."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from ..precision import is_rotary
 from ..taps import selected
 from . import edits
 from .hypothesis import Change, Fit, Hypothesis, Rank
+from .prefix import is_activation
 from .replay import replay
 from .scene import Scene, Source, alone_and_in_groups, role_of, verb
 from .watcher import first_tensor
@@ -74,6 +76,23 @@ def gain_fit(scene: Scene, paths: list[str], likely: list[float] | None = None) 
     )
 
 
+def measured_gain(scene: Scene, path: str, excess: float, reach: float) -> Hypothesis:
+    """A gain of `1 + excess`, give or take `reach`."""
+    fit, digits = gain_fit(scene, [path]), 1 - math.floor(math.log10(reach))
+    words = f"{1 + excess:.{digits}f} ± {reach:.{digits}f}"
+    return Hypothesis(fit.name, fit.sentence(words), fit.change(1 + excess), fit.rank, fit, is_odd=True)
+
+
+def activation_slopes(scene: Scene) -> Iterator[Fit]:
+    """An approximation with a wrong constant, which is much like a gain on the layer before it."""
+    for names, paths in scene.target_sets(scene.of_kind(is_activation)):
+
+        def sentence(factor: str, subject: str = f"{names} {verb(paths, 'bends', 'bend')}") -> str:
+            return f"{subject} at another rate: f(kx) / k, where f is the reference's activation and k is {factor}"
+
+        yield Fit("activation", 1.0, partial(edits.steeper, paths), sentence, rank=Rank.MODULE, odd_rank=Rank.MODULE)
+
+
 def gains(scene: Scene) -> Iterator[Fit]:
     outputs = _outputs(scene)
     for paths in _sets(scene, [*outputs]):
@@ -113,4 +132,10 @@ def methods(scene: Scene) -> Iterator[Hypothesis]:
         yield Hypothesis("step-skipped", detail, change, Rank.MODULE)
 
 
-HYPOTHESES: list[Source] = [structure, methods, gains]
+def fitted_factors(scene: Scene) -> Iterator[Fit]:
+    """One source, so that no search ends between these rivals."""
+    yield from gains(scene)
+    yield from activation_slopes(scene)
+
+
+HYPOTHESES: list[Source] = [structure, methods, fitted_factors]

@@ -69,10 +69,10 @@ def _rounding_its_gate(dtype: torch.dtype, forward: Any, x: Tensor) -> Tensor:
     return x * (1 + odd_part.to(dtype).to(x.dtype)) / 2
 
 
-def _activation_habits(paths: list[str], dtype: torch.dtype) -> list[Habit]:
+def activation_habits(paths: list[str], dtype: torch.dtype) -> list[Habit]:
     return [
         Habit(edits.gain(paths, 1 + NUDGE)),
-        Habit(Change(dict.fromkeys(paths, lambda forward, x: forward(x * (1 + NUDGE)) / (1 + NUDGE)))),
+        Habit(edits.steeper(paths, 1 + NUDGE)),
         Habit(Change(dict.fromkeys(paths, partial(_rounding_its_gate, dtype))), is_gain=False),
     ]
 
@@ -87,7 +87,7 @@ def _activations(scene: Scene, inside: list[str]) -> Iterator[Probe]:
         for other in MISTAKEN.get(own or "", ()):
             variants = [other_activation(scene, chosen, other) for chosen in reversed(sets)]
             yield Probe(
-                f"{ACTIVATIONS[other]} for {ACTIVATIONS[own or '']}", variants, partial(_activation_habits, paths)
+                f"{ACTIVATIONS[other]} for {ACTIVATIONS[own or '']}", variants, partial(activation_habits, paths)
             )
 
 

@@ -1,5 +1,6 @@
 """What the current stage is made of, found by the kind of module and by watching it run."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from ..session import Session
 from .hypothesis import Change, Fit, Hypothesis
-from .replay import replay
+from .replay import offered, replay
+from .shares import Gauge, NoiseModel
 from .watcher import Call, Watcher, is_within
 
 # With more targets than this, they are tried in groups first. With more than the second, only in groups.
@@ -31,7 +33,19 @@ class Scene:
         self.functions: dict[str, Call] = {}
         # The last call of attention by each module of the span.
         self.attentions: dict[str, Call] = {}
+        self.has_several_attentions = False
         self.inputs: dict[str, Any] = {}
+
+    def gauge(self, model: NoiseModel, kind: type[Gauge] = Gauge) -> Gauge:
+        truth, baseline = (self.session.offers[side] for side in ("truth", "baseline"))
+        return kind(self.port, offered(truth), offered(baseline), baseline.dtype, model)
+
+    def narrowed_to(self, block: str) -> "Scene":
+        """The same stage, of which only that block gets edits."""
+        scene = copy.copy(self)
+        scene.span = [path for path in self.span if is_within(path, block)]
+        scene.attentions = {path: call for path, call in self.attentions.items() if is_within(path, block)}
+        return scene
 
     def watch(self) -> Tensor:
         """Replays the stage unchanged, and returns its baseline."""
@@ -51,6 +65,7 @@ class Scene:
         functions = {kind: keeping(self.functions, kind) for kind in ("attention", "rotation")}
         baseline = replay(self.session, Change(modules, functions), is_truth=False)
         self.inputs = self.calls[""].kwargs if "" in self.calls else {}
+        self.has_several_attentions = len(self.attentions) > 1
         return baseline
 
     @property

@@ -12,13 +12,12 @@ from torch import Tensor
 from ..routing.chooser import Chooser, choosing
 from .fitting import fitted
 from .hypothesis import Change, Fit, Hypothesis
+from .limits import CauseLimits
 from .replay import offered, replay
 from .scene import Scene, Source
 from .shares import Gauge
 from .watcher import Entry
 
-# An error of this many floors may be an honest port's, in f32 and in 16 bits.
-HONEST_FLOORS = {True: 4.0, False: 1.25}
 # A hypothesis that leaves this part of the error, and no more than an honest port's, ends the search.
 DECISIVE = 0.2
 # A second fault is looked for on top of this many first ones, if each leaves less than this part of the error.
@@ -28,7 +27,7 @@ PROMISING = 0.9
 NO_EFFECT = 0.02
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     hypothesis: Hypothesis
     # From the port, in floors.
@@ -54,17 +53,20 @@ def both(first: Hypothesis, second: Hypothesis) -> Hypothesis:
 
 
 class Search:
-    def __init__(self, scene: Scene, gauge: Gauge) -> None:
+    def __init__(self, scene: Scene, gauge: Gauge, limits: CauseLimits) -> None:
         self.scene, self.gauge = scene, gauge
+        self._honest_floors = limits.honest_f32 if gauge.is_f32 else limits.honest_half
         self.tried = 0
         self.trials: list[Trial] = []
         # Each hypothesis that raised an exception, with what it said.
         self.failures: list[str] = []
+        # Whether a whole source raised one, so that its hypotheses are unknown.
+        self.has_lost_a_source = False
+        self.has_reached_pairs = False
         self._truth = offered(scene.session.offers["truth"])
         self._entry: Entry | None = None
         self.unchanged = self.run(Change())
         self.error = gauge.distance(self.unchanged)
-        self._is_f32 = gauge.roundoff < 1e-6
         self._take_short_cut()
 
     def _take_short_cut(self) -> None:
@@ -73,7 +75,7 @@ class Search:
             gap = self.gauge.floors(self.gauge.between(self.run(Change()), self.unchanged)) if self._entry else 0.0
         except Exception:  # The long way gives the same answers.
             gap = torch.inf
-        if not gap <= (2 if self._is_f32 else 0.01):
+        if not gap <= (2 if self.gauge.is_f32 else 0.01):
             self._entry = None
 
     def run(self, change: Change) -> Tensor:
@@ -90,9 +92,12 @@ class Search:
         return distance
 
     def is_honest(self, distance: float) -> bool:
-        return distance == 0 if self.gauge.is_exact else distance <= HONEST_FLOORS[self._is_f32]
+        return distance == 0 if self.gauge.is_exact else distance <= self._honest_floors
 
-    def _is_decided(self, trials: list[Trial]) -> bool:
+    def is_decided(self, trials: list[Trial]) -> bool:
+        """Many edits give the same few integers, so there no fit is decisive."""
+        if self.gauge.is_exact:
+            return False
         near = [trial for trial in trials if self.is_honest(trial.distance) and not trial.hypothesis.is_odd]
         return any(trial.distance <= DECISIVE * self.error for trial in near)
 
@@ -103,12 +108,15 @@ class Search:
             return None
         return fitted(idea, self.gauge, lambda change: self.run(under.together_with(change)), unchanged)
 
-    def _guarded(self, title: str, work: Callable[[], None]) -> None:
+    def _guarded(self, title: str, work: Callable[[], None]) -> bool:
+        """Whether it ran."""
         try:
             work()
         except Exception as error:  # An edited model can raise anything, and the other hypotheses still count.
             reason = str(error).partition("\n")[0][:120]
             self.failures.append(f"{title} ({type(error).__name__}: {reason})")
+            return False
+        return True
 
     def _sweep(self, sources: list[Source], under: Change, trials: list[Trial]) -> Iterator[str]:
         """Adds those that bring the port nearer to `trials`. Yields each one's name before it runs."""
@@ -123,13 +131,14 @@ class Search:
 
         for source in sources:
             ideas: list[Hypothesis | Fit] = []
-            self._guarded(f"the hypotheses of `{source.__name__}`", partial(self._gather, source, ideas))
+            if not self._guarded(f"the hypotheses of `{source.__name__}`", partial(self._gather, source, ideas)):
+                self.has_lost_a_source = True
             for idea in ideas:
                 yield idea.name
                 self.tried += 1
                 title = idea.detail if isinstance(idea, Hypothesis) else idea.sentence("another")
                 self._guarded(f'"{title}"', partial(attempt, idea))
-            if self._is_decided(trials):
+            if self.is_decided(trials):
                 return
 
     def _gather(self, source: Source, ideas: list[Hypothesis | Fit]) -> None:
@@ -151,11 +160,17 @@ class Search:
         if self.is_honest(distance / 2):
             self.trials.append(Trial(pair, distance, faults=2))
 
+    def admit(self, hypothesis: Hypothesis, faults: int) -> Trial:
+        """Makes a trial of a hypothesis that other evidence speaks for."""
+        self.trials.append(Trial(hypothesis, self.gauge.distance(self.run(hypothesis.change)), faults))
+        return self.trials[-1]
+
     def steps(self, sources: list[Source], likeliest: list[Source]) -> Iterator[str]:
         """A second fault is looked for among `likeliest`, and on top of the best first one among all."""
         yield from self._sweep(sources, Change(), self.trials)
         if self.gauge.is_exact or not likeliest or any(self.is_honest(trial.distance) for trial in self.trials):
             return
+        self.has_reached_pairs = True
         promising = [trial for trial in self.trials if trial.distance < PROMISING * self.error]
         # A loose fit can mimic part of another fault, so an edit with no number gets the benefit of the doubt.
         promising.sort(key=lambda trial: (trial.distance * (1.1 if trial.hypothesis.fit else 1), trial.hypothesis.rank))

@@ -11,14 +11,17 @@ from dataclasses import astuple, dataclass
 import torch
 from torch import Tensor
 
-# A larger stage is measured on every second row, or every third.
-MOST_ELEMENTS = 1 << 22
-# A channel's noise is taken as ordinary until this many rows say otherwise.
-DOUBTING_ROWS = 8
-# Within one row, rounding has few sources: it can lie along any direction with about this cosine.
-CHANCE_COSINE = 0.4
-# With this many rows, their own scatter starts to show that.
-FEW_ROWS = 4
+
+@dataclass
+class NoiseModel:
+    """The contract's. `src/plan/inquiry.rs` explains it."""
+
+    most_elements: int
+    enough_channels: int
+    doubting_rows: int
+    chance_cosine: float
+    few_rows: int
+    least_noise: float
 
 
 @dataclass
@@ -66,32 +69,34 @@ def dot(one: Tensor, other: Tensor) -> float:
 class Gauge:
     """Divides each element by its rounding noise, which is taken as a row's level times a channel's."""
 
-    def __init__(self, port: Tensor, truth: Tensor, baseline: Tensor, dtype: torch.dtype) -> None:
-        self.port = port
+    def __init__(self, port: Tensor, truth: Tensor, baseline: Tensor, dtype: torch.dtype, model: NoiseModel) -> None:
+        self.port, self._model = port, model
         # Integers, and a tensor of another size, are only ever equal or not.
         self.is_exact = not truth.is_floating_point() or port.numel() != truth.numel()
         self.roundoff = torch.finfo(dtype).eps / 2
-        self._width = max(1, truth.shape[-1]) if truth.ndim and not self.is_exact else 1
-        self._stride = 1 if self.is_exact else max(1, math.ceil(truth.numel() / MOST_ELEMENTS))
+        self.is_f32 = dtype.itemsize > 2
+        self._whole_width = max(1, truth.shape[-1]) if truth.ndim and not self.is_exact else 1
+        self._stride = 1 if self.is_exact else max(1, math.ceil(truth.numel() / model.most_elements))
         self._scale, self.noise = torch.ones(()), 1.0
         if self.is_exact:
             return
         error = self.between(baseline, truth).nan_to_num_(0, 0, 0)
-        squared = error.square()
+        squared, self._width = error.square(), error.shape[1]
         rounding = (self._rows(truth) * self.roundoff).float().square_().div_(8).nan_to_num_(0, 0, 0)
         level = torch.maximum(squared.mean(1, keepdim=True), rounding.mean(1, keepdim=True))
         is_real = level > 0
-        self._real_rows = max(1, int(is_real.sum()))
-        channels = (squared.div_(level.clamp(min=1e-37)).sum(0) + DOUBTING_ROWS) / (self._real_rows + DOUBTING_ROWS)
+        self.real_rows = max(1, int(is_real.sum()))
+        doubt = model.doubting_rows
+        channels = (squared.div_(level.clamp(min=1e-37)).sum(0) + doubt) / (self.real_rows + doubt)
         # Where the truth is all zeros, so is an honest port. The noisiest row's level is then used.
         level = torch.where(is_real, level, level.max().clamp(min=1e-30))
         self._scale = rounding.addcmul_(level, channels).rsqrt_()
         self.baseline_error = error.mul_(self._scale)
         # The norm of an honest error.
-        self.noise = max(float(self.baseline_error.norm()), 0.5 * math.sqrt(self._real_rows * self._width))
+        self.noise = max(float(self.baseline_error.norm()), model.least_noise * math.sqrt(self.real_rows * self._width))
 
     def _rows(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(-1, self._width)[:: self._stride]
+        return tensor.reshape(-1, self._whole_width)[:: self._stride]
 
     def weighed(self, tensor: Tensor) -> Tensor:
         return self._rows(tensor).float() * self._scale
@@ -113,6 +118,12 @@ class Gauge:
     def distance(self, tensor: Tensor) -> float:
         """From the port, in floors."""
         return self.floors(self.between(self.port, tensor)) if tensor.numel() == self.port.numel() else math.inf
+
+    def least_variance(self, energy: float, concentration: float) -> float:
+        """Of an honest error's product with a direction. `concentration` sums the squares of its rows' energies."""
+        row_noise, model = self.noise**2 / self.real_rows, self._model
+        in_few_rows = model.chance_cosine**2 * min(1.0, model.few_rows * concentration / energy**2)
+        return energy * row_noise * max(in_few_rows, 1 / self._width)
 
     def share(self, error: Tensor, direction: Tensor, habits: Sequence[Tensor] = (), row_scatter: float = 0) -> Share:
         """All are weighed. Each of `habits` is one standard deviation of something that an honest port may do.
@@ -141,8 +152,18 @@ class Gauge:
         # In units of f32's rounding, a wide row's energy squared is beyond f32's range.
         by_row = probe.square().sum(1).double()
         total, concentration = float(by_row.sum()), dot(by_row, by_row)
-        row_noise = self.noise**2 / self._real_rows
-        few_rows = CHANCE_COSINE**2 * row_noise * total * min(1.0, FEW_ROWS * concentration / total**2)
         scatters = [float(products.sum(axis).double().square().sum()) for axis in (0, 1)]
-        variance = max(*scatters, few_rows, total * row_noise / self._width) + row_scatter**2 * concentration
+        variance = max(*scatters, self.least_variance(total, concentration)) + row_scatter**2 * concentration
         return Share(along, dot(self.baseline_error, probe), energy, variance, habit)
+
+
+class OutputGauge(Gauge):
+    """For the end of many blocks, where each row is evidence and its channels' noise has few sources.
+
+    So it keeps every row and thins out the channels. It centres each row, since most noise moves all logits alike.
+    """
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        stride = max(1, self._whole_width // self._model.enough_channels)
+        rows = tensor.reshape(-1, self._whole_width)[:, ::stride].float().nan_to_num(0, 0, 0)
+        return rows - rows.mean(1, keepdim=True)

@@ -36,6 +36,10 @@ GENERATED: list[Source] = [
     *weights.HYPOTHESES,
     *operations.HYPOTHESES,
 ]
+# Those whose error can be much like that of a fault below the floor.
+LOOKALIKES: list[Source] = [*KNOWN, modules.fitted_factors]
+# The edits of one block, where a stage spans too many for each to get them.
+IN_ONE_BLOCK: list[Source] = [*layers.HYPOTHESES, *attention.HYPOTHESES, modules.fitted_factors]
 
 
 def is_in_the_model(scene: Scene) -> bool:

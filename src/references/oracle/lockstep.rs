@@ -86,16 +86,16 @@ impl Inquiry for Questions {
         Ok(self.0.ask(&Evaluate { index: hypothesis })?.map(Pair::from))
     }
 
-    fn search(&self, seconds: f64) -> Result<Searched> {
-        self.0.ask(&Search { seconds })
+    fn search(&self, seconds: f64, limits: ShareLimits) -> Result<Searched> {
+        self.0.ask(&Search { seconds, limits })
     }
 
     fn conclude(&self, passing: &[usize]) -> Result<Conclusion> {
         self.0.ask(&Conclude { passing: passing.to_vec() })
     }
 
-    fn shares(&self, limits: ShareLimits) -> Result<Shares> {
-        self.0.ask(&AskShares { limits })
+    fn shares(&self, limits: ShareLimits, modules: &[String]) -> Result<Shares> {
+        self.0.ask(&AskShares { limits, modules: modules.to_vec() })
     }
 
     fn baseline_under(&self, cache_dtype: Option<DType>, roundings: &Roundings) -> Result<Tensor> {

@@ -336,6 +336,7 @@ pub struct AskOutline {}
 #[derive(Serialize)]
 pub struct Search {
     pub seconds: f64,
+    pub limits: ShareLimits,
 }
 
 #[derive(Serialize)]
@@ -346,6 +347,7 @@ pub struct Conclude {
 #[derive(Serialize)]
 pub struct AskShares {
     pub limits: ShareLimits,
+    pub modules: Vec<String>,
 }
 
 #[derive(Serialize)]
