@@ -60,7 +60,7 @@ class _Linear(torch.autograd.Function):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.ndim != 2 or weight.requires_grad or (bias is not None and bias.requires_grad):
         return torch.matmul(input, weight.t()) + (0 if bias is None else bias)
-    output: Tensor = _Linear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
+    output: Tensor = _Linear.apply(input, weight, bias)
     return output
 
 
@@ -96,7 +96,7 @@ class _WeightedReplay(Replay):
             return super().module(path, forward, args, kwargs)
         self._is_recording = True
         try:
-            with torch.enable_grad(), _Differentiable(), keeping_copies():  # type: ignore[no-untyped-call]
+            with torch.enable_grad(), _Differentiable(), keeping_copies():
                 return super().module(path, forward, args, kwargs)
         finally:
             self._is_recording = False
@@ -173,7 +173,7 @@ class Gradients:
         stage = run.reach()
         if stage is None or not stage.requires_grad:
             raise RuntimeError("no gradient leads from the stage back to its blocks")
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             self._measured = measure(stage)
         self._weights = run.weights
         self.stage, self.span = stage.detach(), list(run.ran)
