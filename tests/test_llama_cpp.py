@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import subprocess
 
 import pytest
 
 from helpers import assert_passes, assert_refused, breach, edit_json, save_texture, stages
-from runtimes.to_gguf import write_gguf, write_projector
+from runtimes.converters import to_gguf
+from runtimes.to_gguf import quantise, write_gguf
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 # llama.cpp needs one layer of full attention, and that is every sixth.
@@ -44,8 +44,7 @@ def test_an_honest_file_passes(judge, seeded, tmp_path, model, settings, kind, f
 
 
 def test_k_quants_pass_over_two_batches_and_report_their_divergence(judge, seeded, llama_cpp, tmp_path):
-    plain, file = write_gguf(seeded("llama"), tmp_path / "plain"), tmp_path / "file"
-    subprocess.run([llama_cpp / "bin/llama-quantize", plain, file, "Q4_K_M", "1"], check=True, capture_output=True)
+    file = quantise(llama_cpp, write_gguf(seeded("llama"), tmp_path / "plain"), tmp_path / "file", "Q4_K_M")
     result = judge(seeded("llama"), file, "--prompt", "1234567890" * 51)
     assert_passes(result)
     assert "Q4_K" in result.stdout
@@ -57,9 +56,9 @@ def test_k_quants_pass_over_two_batches_and_report_their_divergence(judge, seede
 
 
 def test_a_fault_that_no_setting_shows_is_found_in_its_layer(judge, seeded, tmp_path):
-    """The reference's config has no scaling, so there is nothing to compare the file's with."""
-    file = write_gguf(seeded("llama"), tmp_path / "file", "Q8_0", settings={"rope.scaling.factor": 2.0})
-    breach(judge(seeded("llama"), file, "--no-diagnosis"), "model.layers.0")
+    """The file has no place for an activation."""
+    folder = seeded("llama", hidden_act="relu")
+    breach(judge(folder, write_gguf(folder, tmp_path / "file", "Q8_0"), "--no-diagnosis"), "model.layers.0")
 
 
 def test_the_files_own_tokenizer_and_template_are_judged(judge, seeded, tmp_path):
@@ -70,7 +69,7 @@ def test_the_files_own_tokenizer_and_template_are_judged(judge, seeded, tmp_path
 
 def test_the_tower_is_judged_through_mtmd(judge, checkpoint, tmp_path):
     folder = checkpoint("smolvlm")
-    file, projector = write_gguf(folder, tmp_path / "file"), write_projector(folder, tmp_path / "projector")
+    file, projector = write_gguf(folder, tmp_path / "file"), to_gguf(folder, tmp_path / "projector.gguf", "--mmproj")
     result = judge(
         folder, file, "--mmproj", projector, "--image", save_texture(tmp_path / "picture.png", 96, 96), "--keep-going"
     )

@@ -90,3 +90,19 @@ def test_a_swap_in_a_graph_without_names_shows_in_its_layer(judge, seeded, tmp_p
     )
     breach(result, "model.layers.1")
     assert "matched by value" in result.stdout
+
+
+@pytest.mark.parametrize("model", ["bert", "llama"])
+def test_a_graph_that_ignores_its_mask_fails_on_the_padded_batch(judge, seeded, tmp_path, model):
+    graph = onnx.load(export(load(seeded(model)), tmp_path / "file"))
+    for node in graph.graph.node:
+        node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
+    graph.graph.node.insert(0, onnx.helper.make_node("GreaterOrEqual", ["attention_mask"] * 2, ["true"]))
+    graph.graph.node.insert(1, onnx.helper.make_node("Cast", ["true"], ["ones"], to=onnx.TensorProto.INT64))
+    onnx.save(graph, tmp_path / "file")
+    assert breach(judge(seeded(model), tmp_path / "file", "--no-diagnosis"))["case"] == "padded"
+
+
+def test_a_run_keeps_the_gaps_of_its_weights(judge, seeded, tmp_path):
+    result = judge(seeded("bert"), export(load(seeded("bert")), tmp_path / "file"))
+    assert "weights.pooler.dense.weight" in result.report["uncovered"]

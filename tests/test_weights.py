@@ -1,12 +1,17 @@
 """`parity weights` on GGUF and safetensors files. ONNX files are in test_onnx.py."""
 
+import json
+import shutil
+
 import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from helpers import assert_passes, assert_refused, breach, stages
+from helpers import assert_passes, assert_refused, breach, edit_json, edit_weights, stages
+from parity import Recorder
 from runtimes.to_gguf import write_gguf
 
 LAYER = "weights.model.layers."
@@ -14,7 +19,10 @@ LAYER = "weights.model.layers."
 
 @pytest.fixture
 def judge(parity, seeded):
-    return lambda file, *words, model="llama": parity("weights", "--model", seeded(model), file, *words)
+    def run(file, *words, model="llama"):
+        return parity("weights", "--model", seeded(model) if isinstance(model, str) else model, file, *words)
+
+    return run
 
 
 def causes(result):
@@ -93,11 +101,6 @@ def as_dequantised(weight):
     return {"weight": ((codes - zero) * scale).flatten(1).half()}
 
 
-def as_mlx(weight):
-    codes, scale, zero = affine_codes(weight)
-    return {"weight": packed(codes).view(torch.uint32), "scales": scale[..., 0], "biases": (-zero * scale)[..., 0]}
-
-
 def as_gptq(weight, stored_less=1):
     codes, scale, zero = affine_codes(weight)
     zeros = packed(zero[..., 0].T - stored_less)
@@ -135,8 +138,8 @@ def save_with(folder, path, formats):
 
 
 def test_safetensors_are_held_to_the_format_that_each_tensor_shows(judge, seeded, tmp_path):
-    formats = [as_dequantised, as_mlx, as_gptq, as_awq, as_fp8, as_dequantised_fp8, as_dequantised_int8]
-    modules = [f"0.self_attn.{part}_proj" for part in "qkvo"] + [f"0.mlp.{p}_proj" for p in ("gate", "up", "down")]
+    formats = [as_dequantised, as_gptq, as_awq, as_fp8, as_dequantised_fp8, as_dequantised_int8]
+    modules = [f"0.self_attn.{part}_proj" for part in "qkvo"] + [f"0.mlp.{p}_proj" for p in ("gate", "down")]
     faults = {
         "1.mlp.down_proj": lambda weight: as_gptq(weight, stored_less=0),
         "1.mlp.up_proj": lambda weight: {"weight": weight * 1.001},
@@ -173,3 +176,124 @@ def test_a_damaged_or_foreign_file_is_refused(judge, seeded, shared_checkpoint, 
     assert_refused(judge(write_gguf(shared_checkpoint("llama"), path)), "another size", "--model")
     path.write_text("<html>")
     assert_refused(judge(path), "not a GGUF, ONNX or safetensors file")
+
+
+def on_a_grid(weight, bits, block):
+    blocks = weight.reshape(-1, block)
+    step = blocks.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    return ((blocks / step).round() * step).reshape(weight.shape)
+
+
+MATRICES = [
+    f"{layer}.{module}_proj" for layer in (0, 1) for module in ("self_attn.q", "self_attn.o", "mlp.up", "mlp.down")
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dequantised_values_are_held_to_their_own_grid_whatever_float_holds_them(judge, seeded, tmp_path, dtype):
+    """A checkpoint in bf16 gives steps that have common divisors, so a finer grid fits too."""
+    folder = shutil.copytree(seeded("llama"), tmp_path / "model")
+    edit_weights(folder, lambda tensors: {name: tensor.bfloat16().float() for name, tensor in tensors.items()})
+    grids = [(8, 256), (8, 256 * 256), (8, 32), (6, 16), (4, 128), (4, 256), (3, 64), (3, 32)]
+    formats = {
+        module: lambda weight, grid=grid: {"weight": on_a_grid(weight, *grid).to(dtype)}
+        for module, grid in zip(MATRICES, grids, strict=True)
+    }
+    result = judge(save_with(folder, tmp_path / "file", formats), model=folder)
+    assert_passes(result)
+    for module in MATRICES:
+        stage = stages(result)[f"{LAYER}{module}.weight"]
+        assert 0.75 < stage["own_error"] / stage["noise_floor"] < 1.3, stage
+
+
+def test_a_small_part_that_is_wrong_fails_at_four_bits(judge, seeded, tmp_path):
+    def damaged(place, change):
+        def convert(weight):
+            values = on_a_grid(weight, 4, 32)
+            values[place] = change(values[place])
+            return {"weight": values}
+
+        return convert
+
+    every = slice(None)
+    zeroed = [(every, 255), (7, every), (9, slice(64, 96))]
+    faults = [damaged(place, torch.zeros_like) for place in zeroed]
+    faults += [damaged((every, 3), torch.neg), damaged((slice(4), slice(8)), torch.flipud)]
+    result = judge(
+        save_with(seeded("llama"), tmp_path / "file", dict(zip(MATRICES, faults, strict=False))), "--keep-going"
+    )
+    found = {
+        own["stage"].removeprefix(LAYER): own["cause"] for own in (breach(result), *result.report["later_breaches"])
+    }
+    assert [(found[f"{module}.weight"] or {}).get("detail") for module in MATRICES[: len(found)]] == [
+        "its column 255 is all zeros",
+        "its row 7 is all zeros",
+        "32 of its values are zeros in runs, from row 9, column 64",
+        None,
+        None,
+    ]
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def mixture(seeded, model_type):
+    folder = seeded(model_type, **(EXPERTS if model_type == "qwen3_moe" else {"num_local_experts": 4}))
+    return folder, transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+def test_a_mixtures_own_state_dict_is_judged_expert_by_expert(judge, parity, seeded, tmp_path, model_type):
+    folder, port = mixture(seeded, model_type)
+    for layer in port.model.layers:
+        for weight in (layer.mlp.gate.weight, *layer.mlp.experts.parameters()):
+            weight.data = on_a_grid(weight.data, 4, 32)
+    save_file(port.state_dict(), tmp_path / "file")
+    recorder = Recorder(tmp_path / "trace")
+    with recorder.attach(port), torch.no_grad():
+        port(input_ids=torch.arange(16)[None])
+    result = parity("run", "--model", folder, "--trace", recorder.save(), "--weights", "file")
+    assert_passes(result)
+    assert {f"weights.{name}" for name in load_file(folder / "model.safetensors")} < set(stages(result))
+
+    for layer in port.model.layers:
+        layer.mlp.experts.down_proj.data = layer.mlp.experts.down_proj.data.roll(1, 0)
+    save_file(port.state_dict(), tmp_path / "file")
+    assert breach(judge("file", model=folder))["cause"]["name"] == "another-layers-weight"
+
+
+def test_an_unread_tensor_leaves_the_run_incomplete_and_confirms_no_cause(judge, seeded, tmp_path):
+    def in_an_unknown_format(weight):
+        return {"trellis": torch.zeros(16, 16, dtype=torch.int16)}
+
+    for unread in (in_an_unknown_format, lambda weight: {"weight": weight, "lora_A": torch.rand(4, 256)}):
+        result = judge(save_with(seeded("llama"), tmp_path / "file", {"0.mlp.up_proj": unread}))
+        assert (result.code, result.report["verdict"], result.report["first_breach"]) == (2, "incomplete", None)
+        assert all(name.startswith(f"{LAYER}0.mlp.up_proj.") for name in stages(result, "not_run"))
+    formats = {"0.mlp.up_proj": unread, "1.mlp.up_proj": lambda weight: {"weight": weight * 2}}
+    first = breach(judge(save_with(seeded("llama"), tmp_path / "file", formats)), f"{LAYER}1.mlp.up_proj.weight")
+    assert not first["cause"]["confirmed"]
+    assert "lora_A is unread" in " ".join(first["pattern"])
+
+
+def test_a_converted_folders_config_is_judged_as_transformers_reads_it(judge, seeded, tmp_path):
+    folder = shutil.copytree(seeded("llama"), tmp_path / "converted")
+
+    def as_an_older_tool_writes(config):
+        config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "torch_dtype": "float16"}
+        del config["attention_bias"]
+
+    edit_json(folder / "config.json", as_an_older_tool_writes)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_passes(judge(folder))
+
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+    wrong = {"rms_norm_eps": 1e-2, "hidden_act": "gelu", "rope_scaling": {"type": "linear", "factor": 2.0}}
+    (folder / "config.json").write_text(json.dumps(config | wrong))
+    failed = {f"config.{key}" for key in ("rms_norm_eps", "hidden_act", "rope_parameters.factor")}
+    assert failed < set(causes(judge(folder, "--keep-going")))
+
+    (folder / "config.json").write_text(json.dumps(config | {"attention_sinks": 4}))
+    assert list(stages(judge(folder), "not_run")) == ["config.attention_sinks"]
+    (folder / "config.json").write_text("{,}")
+    assert_refused(judge(folder), "converted/config.json", "invalid JSON")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import WeightRenaming
 
 from .errors import InputError
 from .instrument import Instrumented
@@ -34,10 +35,17 @@ class Overlay:
             for start in range(len(parts)):
                 self._by_ending[".".join(parts[start:])].append(name)
 
+    def _renamed(self, name: str) -> str:
+        """As transformers renamed it while it loaded the checkpoint."""
+        for change in getattr(self._oracle.model, "_weight_conversions", None) or ():
+            if isinstance(change, WeightRenaming):
+                name = change.rename_source_key(name)[0]
+        return name
+
     def _named(self, name: str) -> list[str]:
         """Names are the model's own or the checkpoint's, which differ only in what they start with."""
-        if name in self._parameters:
-            return [name]
+        if own := [own for own in (name, self._renamed(name)) if own in self._parameters]:
+            return own[:1]
         head = getattr(self._oracle.model, "get_output_embeddings", lambda: None)() if name == HEAD else None
         if head is not None:
             return [f"{path}.weight" for path, module in self._oracle.modules.items() if module is head]

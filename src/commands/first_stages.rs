@@ -6,7 +6,8 @@ use std::cell::{Cell, RefCell};
 
 use crate::error::Result;
 use crate::judge::{self, FixedLimit, Settings};
-use crate::plan::{Breach, Coverage, Event, Events, Identity, Port, Reference, Tolerance};
+use crate::plan::weights::Unread;
+use crate::plan::{Breach, Coverage, Event, Events, Identity, Port, Reference, StageReport, Tolerance};
 use crate::ports::recorded::Recorded;
 use crate::references::identities::Identities;
 use crate::report::Reporter;
@@ -17,7 +18,10 @@ pub struct FirstStages<'a> {
     keep_going: bool,
     /// Whether the first case has been announced, so that further stages are added to it.
     is_open: Cell<bool>,
-    trusted: RefCell<Vec<String>>,
+    has_begun: Cell<bool>,
+    /// What these stages leave open, which stays so whatever the model's stages cover.
+    gaps: RefCell<Coverage>,
+    unread: RefCell<Vec<StageReport>>,
     has_breach: Cell<bool>,
 }
 
@@ -28,7 +32,9 @@ impl<'a> FirstStages<'a> {
             case,
             keep_going,
             is_open: Cell::new(false),
-            trusted: RefCell::default(),
+            has_begun: Cell::new(false),
+            gaps: RefCell::default(),
+            unread: RefCell::default(),
             has_breach: Cell::new(false),
         }
     }
@@ -47,10 +53,30 @@ impl<'a> FirstStages<'a> {
             reference,
             Settings { finish_case: self.keep_going, events: &events, ..settings },
         )?;
-        let requests = reference.plans()?.into_iter().flat_map(|plan| plan.requests);
-        self.trusted.borrow_mut().extend(requests.flat_map(|request| request.gaps.trusted));
+        let mut gaps = self.gaps.borrow_mut();
+        for request in reference.plans()?.into_iter().flat_map(|plan| plan.requests) {
+            gaps.trusted.extend(request.gaps.trusted);
+            gaps.uncovered.extend(request.gaps.uncovered);
+        }
         self.is_open.set(true);
         Ok(())
+    }
+
+    /// Has the case begin with stages that are never run, so that it cannot pass.
+    pub fn leave_unjudged(&self, unread: &[Unread]) {
+        let stage = |unread: &Unread| StageReport {
+            reason: Some(unread.reason.clone()),
+            ..StageReport::not_run(&unread.stage())
+        };
+        self.unread.borrow_mut().extend(unread.iter().map(stage));
+    }
+
+    /// What was not read may be the true cause of any breach.
+    fn withhold_cause(&self, breach: &mut Breach) {
+        if let (Some(unread), Some(cause)) = (self.unread.borrow().first(), &mut breach.cause) {
+            cause.confirmed = false;
+            breach.pattern.push(format!("No cause is confirmed while {} is unread.", unread.name));
+        }
     }
 
     pub fn judge_identities(&self, identities: &[Identity]) -> Result<()> {
@@ -86,9 +112,18 @@ impl Events for FirstStages<'_> {
             Event::Planned(case) if self.is_open.replace(false) => {
                 Event::PlanGrew { case: 0, stages: case.stages }
             }
-            Event::Coverage(coverage) => {
-                let trusted = [&coverage.trusted[..], &self.trusted.borrow()[..]].concat();
-                Event::Coverage(Coverage { trusted, ..coverage })
+            Event::Planned(mut case) if !self.has_begun.replace(true) => {
+                case.stages.splice(..0, self.unread.borrow().iter().cloned());
+                Event::Planned(case)
+            }
+            Event::Coverage(mut coverage) => {
+                coverage.trusted.extend_from_slice(&self.gaps.borrow().trusted);
+                coverage.uncovered.extend_from_slice(&self.gaps.borrow().uncovered);
+                Event::Coverage(coverage)
+            }
+            Event::Breach(mut breach) => {
+                self.withhold_cause(&mut breach);
+                Event::Breach(breach)
             }
             other => other,
         });

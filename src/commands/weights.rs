@@ -15,6 +15,7 @@ use crate::diagnosis;
 use crate::error::Result;
 use crate::files::text::file_name_for;
 use crate::formats::safetensors;
+use crate::judge::contract::CONTRACT;
 use crate::judge::{Judged, Settings};
 use crate::plan::weights::{WeightFile, weight_stage};
 use crate::plan::{Breach, Event, Events, Report};
@@ -56,20 +57,36 @@ pub fn run(args: &WeightsArgs, context: &Context) -> Result<Report> {
     context.report(args.out.as_deref(), CASE, header, |reporter| {
         describe_checkpoint(&checkpoint, reporter)?;
         let stages = FirstStages::new(reporter, CASE, args.keep_going);
-        judge(&stages, shipped.read(&checkpoint, reporter)?, &checkpoint, args.calibrated)?;
+        let reference =
+            reference(&stages, shipped.read(&checkpoint, reporter)?, &checkpoint, args.calibrated);
+        judge_against(&stages, &CheckpointWeights { is_run: false, ..reference })?;
         stages.end_case();
         Ok(())
     })
 }
 
+fn reference<'a>(
+    stages: &FirstStages<'a>,
+    file: &'a WeightFile,
+    checkpoint: &'a Checkpoint,
+    is_calibrated: bool,
+) -> CheckpointWeights<'a> {
+    let limits = CONTRACT.quantised_weights;
+    CheckpointWeights { checkpoint, file, case: stages.case, is_calibrated, is_run: true, limits }
+}
+
+/// Judges the file that a run is about to use.
 pub fn judge(
     stages: &FirstStages<'_>,
     file: &WeightFile,
     checkpoint: &Checkpoint,
     is_calibrated: bool,
 ) -> Result<()> {
-    let FirstStages { reporter, case, .. } = *stages;
-    let reference = CheckpointWeights { checkpoint, file, case, is_calibrated };
+    judge_against(stages, &reference(stages, file, checkpoint, is_calibrated))
+}
+
+fn judge_against(stages: &FirstStages<'_>, reference: &CheckpointWeights<'_>) -> Result<()> {
+    let (reporter, case, file) = (stages.reporter, stages.case, reference.file);
     let explain = |judged: &Judged<'_>, breach: &mut Breach| {
         // The weights before this one are in the two files already, and as large as the model.
         if judged.is_first {
@@ -78,7 +95,7 @@ pub fn judge(
                 [("actual", judged.output.tensor.clone()), ("reference", judged.expected.truth.clone())];
             safetensors::write(&folder.join(format!("{}.safetensors", file_name_for(&breach.stage))), &pair)?;
         }
-        diagnosis::weights::explain(&reference, judged, breach)
+        diagnosis::weights::explain(reference, judged, breach)
     };
     let amend = |breach: &mut Breach| {
         if file.missing.iter().any(|name| weight_stage(name).to_string() == breach.stage) {
@@ -87,7 +104,8 @@ pub fn judge(
     };
     reporter.send(Event::Note(formats_note(file)));
     let settings = Settings { explain: Some(&explain), ..Settings::plain(reporter) };
-    stages.judge(&mut WeightPort(file), &reference, settings, &amend)
+    stages.leave_unjudged(&file.unread);
+    stages.judge(&mut WeightPort(file), reference, settings, &amend)
 }
 
 fn formats_note(file: &WeightFile) -> String {

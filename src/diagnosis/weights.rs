@@ -13,6 +13,7 @@ use crate::tensor::Tensor;
 /// A guess is first tried on this many elements, and judged in full only if it is near there.
 const SAMPLED: usize = 256;
 const NEAR: f64 = 0.75;
+const SHORTEST_RUN: usize = 16;
 const HEAD_SIZES: std::ops::RangeInclusive<usize> = 4..=512;
 
 fn confirmed(name: &str, detail: String) -> Cause {
@@ -27,7 +28,7 @@ pub fn explain(reference: &CheckpointWeights<'_>, judged: &Judged<'_>, breach: &
     let (file, stage) = (reference.file, &judged.output.id);
     if let Some(setting) = file.settings.iter().find(|setting| setting.stage() == *stage) {
         breach.message = "differs between the file and config.json.".into();
-        breach.cause = Some(wrong_setting(setting, reference.setting(setting)?));
+        breach.cause = Some(wrong_setting(setting));
     }
     if let Some(weight) = file.weights.iter().find(|weight| weight.stage() == *stage) {
         let original = reference.tensor(weight.original())?;
@@ -43,10 +44,10 @@ pub fn explain(reference: &CheckpointWeights<'_>, judged: &Judged<'_>, breach: &
     Ok(())
 }
 
-fn wrong_setting(setting: &StoredSetting, right: f64) -> Cause {
-    let (stored, right) = (setting.value as f32, right as f32);
-    let detail =
-        format!("{} is {stored:?}; the checkpoint's {} is {right:?}", setting.stored_as, setting.key);
+fn wrong_setting(setting: &StoredSetting) -> Cause {
+    let shown = |text: &String| text.parse::<f32>().map_or(text.clone(), |number| format!("{number:?}"));
+    let StoredSetting { key, stored_as, value, expected, .. } = setting;
+    let detail = format!("{stored_as} is {}; the checkpoint's {key} is {}", shown(value), shown(expected));
     confirmed("wrong-setting", detail)
 }
 
@@ -78,7 +79,14 @@ fn role(name: &str) -> Vec<&str> {
 
 impl Suspect<'_> {
     fn cause(&self) -> Result<Option<Cause>> {
-        let tests = [Self::constant, Self::other_weight, Self::transposed, Self::rotary_order, Self::affine];
+        let tests = [
+            Self::constant,
+            Self::lost_part,
+            Self::other_weight,
+            Self::transposed,
+            Self::rotary_order,
+            Self::affine,
+        ];
         for test in tests {
             if let Some(cause) = test(self)? {
                 return Ok(Some(cause));
@@ -91,7 +99,7 @@ impl Suspect<'_> {
         if !is_near(stored, &guess) {
             return Ok(false);
         }
-        Ok(assess(stored, &self.reference.expect(weight, guess)?, None).report.status == Status::Pass)
+        Ok(assess(stored, &self.reference.expect(weight, stored, guess), None).report.status == Status::Pass)
     }
 
     fn fits(&self, guess: Tensor) -> Result<bool> {
@@ -102,6 +110,43 @@ impl Suspect<'_> {
         let first = (self.stored.len() > 1).then(|| self.stored.at(0));
         let only = first.filter(|&first| (0..self.stored.len()).all(|at| self.stored.at(at) == first));
         Ok(only.map(|value| confirmed("constant-weight", format!("every one of its values is {value}"))))
+    }
+
+    /// Rows or columns that are all zeros, or else runs of zeros along the rows.
+    fn lost_part(&self) -> Result<Option<Cause>> {
+        if self.stored.shape() != self.original.shape() || self.stored.shape().len() < 2 {
+            return Ok(None);
+        }
+        let (stored, original, width) = (self.stored.to_f64(), self.original.to_f64(), self.stored.width());
+        let parts: [(&str, &dyn Fn(usize) -> usize); 3] =
+            [("row", &|at| at / width), ("column", &|at| at % width), ("run", &|at| at / SHORTEST_RUN)];
+        for (word, part_of) in parts {
+            let (mut held, mut due) = (vec![false; stored.len()], vec![false; stored.len()]);
+            for at in 0..stored.len() {
+                held[part_of(at)] |= stored[at] != 0.0;
+                due[part_of(at)] |= original[at] != 0.0;
+            }
+            let lost: Vec<usize> = (0..stored.len()).filter(|&part| due[part] && !held[part]).collect();
+            let Some(&first) = lost.first() else { continue };
+            let mended =
+                (0..stored.len()).map(|at| if held[part_of(at)] { stored[at] } else { original[at] });
+            let mended = Tensor::new(self.stored.shape(), mended.collect());
+            if self.is_copy(self.weight, &mended, self.original.clone())? {
+                let (count, start) = (lost.len(), first * SHORTEST_RUN);
+                let detail = match (word, count) {
+                    ("run", _) => format!(
+                        "{} of its values are zeros in runs, from row {}, column {}",
+                        count * SHORTEST_RUN,
+                        start / width,
+                        start % width
+                    ),
+                    (_, 1) => format!("its {word} {first} is all zeros"),
+                    _ => format!("{count} of its {word}s are all zeros, from {word} {first}"),
+                };
+                return Ok(Some(confirmed("zeroed-part", detail)));
+            }
+        }
+        Ok(None)
     }
 
     fn other_weight(&self) -> Result<Option<Cause>> {

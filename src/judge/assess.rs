@@ -51,6 +51,7 @@ pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<FixedLimit>) ->
         assessment.exactly(expected);
     } else {
         assessment.against_noise(expected);
+        assessment.in_steps(expected);
         assessment.in_total(expected, gate.or_else(|| default_limit(actual, expected)));
     }
     assessment

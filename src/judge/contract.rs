@@ -3,6 +3,7 @@
 //!
 //! Changing anything here changes [`VERSION`]; a test holds each version to its limits.
 
+use crate::plan::weights::WeightLimits;
 use crate::plan::{CauseLimits, EndToEndLimits, NoiseModel, ProbeSchedule};
 use crate::plan::{ChoiceLimits, Expected, ShareLimits, Tolerance};
 use crate::tensor::{DType, Tensor};
@@ -32,6 +33,7 @@ pub struct Contract {
     /// A quantiser that fits its scales by least squares shrinks a weight by about its squared
     /// relative error. The limit on a weight's bias grows by this many of its relative floors.
     shrinkage: f64,
+    pub quantised_weights: WeightLimits,
     /// Rounding once leaves a relative error of about this many unit roundoffs.
     rounding: f64,
     /// A plain f32 loop over `n` terms leaves about this many times `sqrt(n)` unit roundoffs.
@@ -60,6 +62,16 @@ pub const CONTRACT: Contract = Contract {
     quantised: Limits { whole: 1.25, worst_row: 4.0, bias: 0.5, highest_floor: 0.25 },
     weights: Limits { whole: 1.5, worst_row: 4.0, bias: 0.05, highest_floor: 0.5 },
     shrinkage: 1.25,
+    quantised_weights: WeightLimits {
+        steps: 1.5,
+        codebook_steps: 2.5,
+        share_of_super_block: 0.125,
+        clipped_to: 0.5,
+        given_up: 0.25,
+        calibrated_error: 1.5,
+        calibrated_steps: 2.0,
+        fitting_rounds: 4,
+    },
     rounding: 0.5,
     summation: 0.125,
     share_of_median: 0.5,

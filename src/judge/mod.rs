@@ -17,6 +17,7 @@ mod noise;
 mod steps;
 pub mod tokens;
 mod verdict;
+mod weight_steps;
 
 use std::collections::HashMap;
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::weights::Steps;
 use super::{Choices, Inquiry, Plan, RequestId, StageId};
 use crate::error::Result;
 use crate::tensor::{DType, Loader, Tensor};
@@ -93,6 +94,8 @@ pub struct Expected {
     pub margins: Vec<TokenMargin>,
     /// Present where the truth can be read again, so that nobody need hold it.
     pub reload: Option<Loader>,
+    /// Present where the stage is a quantised weight.
+    pub steps: Option<Steps>,
 }
 
 impl Expected {
@@ -113,6 +116,7 @@ impl Expected {
             experts: Vec::new(),
             margins: Vec::new(),
             reload: None,
+            steps: None,
         }
     }
 }

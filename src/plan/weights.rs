@@ -17,6 +17,8 @@ pub enum Rounding {
     },
     Fp8 {
         mantissa_bits: i32,
+        /// The gap between its smallest numbers, times the largest scale.
+        least_step: f64,
     },
     Grid(Grid),
 }
@@ -28,8 +30,40 @@ pub struct Grid {
     pub steps: u32,
     pub is_symmetric: bool,
     pub block: usize,
-    /// Whether blocks run down the columns of the checkpoint's matrix, and not along its rows.
+    /// Whether blocks run down the columns of the checkpoint's matrices, and not along their rows.
     pub down_columns: bool,
+    /// How many values share the scale that the blocks' own scales are multiples of, or 0.
+    pub super_block: usize,
+    /// Whether the levels are a codebook's, for which the even grid only stands in.
+    pub is_codebook: bool,
+    /// Whether the scales were fitted to the channels that matter, at the cost of the others.
+    pub is_weighted: bool,
+}
+
+/// The contract's numbers for quantised weights. A *step* is the gap between neighbouring levels.
+#[derive(Clone, Copy, Debug)]
+pub struct WeightLimits {
+    /// How many steps any one value may be off, on an even grid and in a codebook.
+    pub steps: f64,
+    pub codebook_steps: f64,
+    /// A block's step is no finer than this share of its super-block's, since its scale is rounded too.
+    pub share_of_super_block: f64,
+    /// A quantiser may clip a block's largest value to this share of itself.
+    pub clipped_to: f64,
+    /// One that weighs channels may give up this share of a block's values, from the largest down.
+    pub given_up: f64,
+    /// A calibrated method's floor, in errors of rounding to nearest, and its factor on `steps`.
+    pub calibrated_error: f64,
+    pub calibrated_steps: f64,
+    /// How often its scales of rows and columns are fitted in turn.
+    pub fitting_rounds: usize,
+}
+
+/// How far each value of a quantised weight may be off: `limit` times its element of `sizes`.
+#[derive(Clone)]
+pub struct Steps {
+    pub sizes: Tensor,
+    pub limit: f64,
 }
 
 pub struct StoredWeight {
@@ -45,13 +79,25 @@ pub struct StoredWeight {
     pub load: Loader,
 }
 
+/// Both values are text: a number, or else JSON.
+#[derive(Deserialize)]
 pub struct StoredSetting {
     /// In `config.json`.
     pub key: String,
-    /// The way to that key. An attention scale that the config leaves to the head size has none.
-    pub path: Option<Vec<String>>,
     pub stored_as: String,
-    pub value: f64,
+    pub value: String,
+    /// What the checkpoint's config calls for.
+    pub expected: String,
+    /// The precision that a number is held to.
+    pub dtype: DType,
+}
+
+/// A tensor or a setting that nothing could be compared with.
+#[derive(Deserialize)]
+pub struct Unread {
+    pub name: String,
+    pub is_setting: bool,
+    pub reason: String,
 }
 
 pub struct WeightFile {
@@ -61,8 +107,13 @@ pub struct WeightFile {
     pub missing: Vec<String>,
     /// The checkpoint's tensors that the file has no place for, such as a tower kept in another file.
     pub absent: Vec<String>,
-    /// Tensors that the model may know by their names, though the checkpoint does not.
-    pub unmatched: Vec<(String, Loader)>,
+    pub unread: Vec<Unread>,
+    /// What only a run can check, such as a layout that was found from the values.
+    pub left_to_a_run: Vec<String>,
+}
+
+fn setting_stage(key: &str) -> StageId {
+    Holds::named(Role::Setting, &format!("config.{key}")).in_prompt()
 }
 
 pub fn weight_stage(name: &str) -> StageId {
@@ -82,15 +133,28 @@ impl StoredWeight {
 
 impl StoredSetting {
     pub fn stage(&self) -> StageId {
-        Holds::named(Role::Setting, &format!("config.{}", self.key)).in_prompt()
+        setting_stage(&self.key)
+    }
+
+    /// The file's value and the checkpoint's: two numbers, or else the bytes of two texts.
+    pub fn tensors(&self) -> [Tensor; 2] {
+        match (self.value.parse::<f64>(), self.expected.parse::<f64>()) {
+            (Ok(value), Ok(expected)) => [value, expected].map(|number| Tensor::new(&[1], vec![number])),
+            _ => [&self.value, &self.expected]
+                .map(|text| Tensor::index_vector(text.bytes().map(usize::from).collect())),
+        }
+    }
+}
+
+impl Unread {
+    pub fn stage(&self) -> StageId {
+        if self.is_setting { setting_stage(&self.name) } else { weight_stage(&self.name) }
     }
 }
 
 impl WeightFile {
-    /// All that is to lie over the checkpoint's weights.
+    /// What is to lie over the checkpoint's weights.
     pub fn tensors(&self) -> Result<Vec<(String, Tensor)>> {
-        let matched = self.weights.iter().map(|weight| (&weight.name, &weight.load));
-        let all = matched.chain(self.unmatched.iter().map(|(name, load)| (name, load)));
-        all.map(|(name, load)| Ok((name.clone(), load()?))).collect()
+        self.weights.iter().map(|weight| Ok((weight.name.clone(), (weight.load)()?))).collect()
     }
 }

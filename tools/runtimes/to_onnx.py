@@ -25,14 +25,15 @@ class Encoder(torch.nn.Module):
 class Decoder(Encoder):
     """With its cache as flat inputs and outputs."""
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor, past: list[Tensor]) -> Any:  # type: ignore[override]
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]) -> Any:  # type: ignore[override]
         cache = transformers.DynamicCache()
         for layer in range(len(past) // 2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
             # A traced export would otherwise take the example's cache for a constant.
             cache.layers[layer].keys, cache.layers[layer].values = past[2 * layer : 2 * layer + 2]
-        is_later = torch.arange(past[0].shape[2] + input_ids.shape[1]) > position_ids[:, None, :, None]
-        mask = is_later.to(self.model.dtype) * torch.finfo(self.model.dtype).min
+        places = torch.arange(past[0].shape[2] + input_ids.shape[1])
+        is_hidden = (places > places[past[0].shape[2] :, None]) | (attention_mask[:, None, None, :] == 0)
+        mask = is_hidden.to(self.model.dtype) * torch.finfo(self.model.dtype).min
         output = self.model(input_ids=input_ids, attention_mask=mask, position_ids=position_ids, past_key_values=cache)
         return output.logits, *(state for layer in cache.layers for state in (layer.keys, layer.values))
 
@@ -50,14 +51,14 @@ def export(model: Any, out: Path, *, dynamo: bool = False) -> Path:
         states = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         past = [torch.zeros(1, heads, 2, 64, dtype=model.dtype) for _ in states]
-        wrapper, arguments = Decoder(model), (ids, torch.tensor([[2, 3, 4]]), past)
-        inputs = ["input_ids", "position_ids", *(f"past_key_values.{state}" for state in states)]
+        wrapper, arguments = Decoder(model), (ids, torch.ones(1, 5, dtype=torch.long), torch.tensor([[2, 3, 4]]), past)
+        inputs = ["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{state}" for state in states)]
         outputs = ["logits", *(f"present.{state}" for state in states)]
-        shapes: list[Any] = [{1: anything}, {1: anything}, [{2: anything}] * len(past)]
+        shapes: list[Any] = [*[{1: anything}] * 3, [{2: anything}] * len(past)]
     else:
         wrapper, arguments, shapes = Encoder(model), (ids, torch.ones_like(ids)), [{1: anything}] * 2
         inputs, outputs = ["input_ids", "attention_mask"], ["last_hidden_state"]
-    axes = {name: {2: f"{name} length"} if "." in name else {1: "tokens"} for name in (*inputs, *outputs)}
+    axes = {name: {2: f"{name} length"} if "." in name else {1: f"{name} tokens"} for name in (*inputs, *outputs)}
     options: dict[str, Any] = {"dynamic_shapes": shapes} if dynamo else {"dynamic_axes": axes}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(

@@ -11,7 +11,9 @@
 #include <fstream>
 #include <iterator>
 #include <map>
+#include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "ggml-backend.h"
@@ -29,6 +31,8 @@ static const llama_token PICTURE = -1;
 static std::map<std::string, std::string> arguments;
 static FILE *out;
 static bool has_pixels;
+// The backends that multiplied matrices.
+static std::set<std::string> backends;
 
 [[noreturn]] static void leave(int code, const char *why) {
     fprintf(stderr, "parity: %s\n", why);
@@ -53,11 +57,24 @@ static bool is_layer(const char *name, const char *prefix) {
     return !strncmp(name, prefix, start) && name[start + strspn(name + start, "0123456789")] == '\0';
 }
 
+static void note_backend(const ggml_tensor *node) {
+    if (!node->buffer || (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID)) return;
+    // A GPU's pinned memory belongs to it, but the CPU computes there.
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(node->buffer));
+    if (!device || ggml_backend_buffer_is_host(node->buffer)) {
+        backends.insert("CPU");
+        return;
+    }
+    std::string backend = ggml_backend_reg_name(ggml_backend_dev_backend_reg(device));
+    backends.insert(backend + " (" + ggml_backend_dev_description(device) + ")");
+}
+
 static bool on_node(ggml_tensor *node, bool is_question, void *) {
     if (!is_question) {
         record_tensor(node);
         return true;
     }
+    note_backend(node);
     // The pixels are a leaf, and only nodes are offered.
     for (const ggml_tensor *source : node->src) {
         if (source && !has_pixels && !strcmp(source->name, "inp_raw")) {
@@ -154,6 +171,24 @@ static void run_text(llama_model *model) {
 }
 
 #ifdef WITH_MTMD
+// Later releases give mtmd's helpers more parameters, each of which is off at zero.
+template <class Result, class... Parameters, class... Given>
+static Result call_with_zeros(Result (*function)(Parameters...), Given... given) {
+    if constexpr (sizeof...(Given) == sizeof...(Parameters)) {
+        return function(given...);
+    } else {
+        return call_with_zeros(function, given..., std::tuple_element_t<sizeof...(Given), std::tuple<Parameters...>>{});
+    }
+}
+
+// They also wrap a picture, and take a text's length.
+static const mtmd_bitmap *unwrapped(mtmd_bitmap *picture) { return picture; }
+template <class Wrapper> static const mtmd_bitmap *unwrapped(Wrapper wrapper) { return wrapper.bitmap; }
+template <class Text> static auto set_length(Text *text, size_t length) -> decltype(void(text->text_len)) {
+    text->text_len = length;
+}
+static void set_length(void *, size_t) {}
+
 static void run_pictures(llama_model *model) {
     mtmd_context_params settings = mtmd_context_params_default();
     settings.n_threads = std::stoi(arguments["threads"]);
@@ -167,12 +202,13 @@ static void run_pictures(llama_model *model) {
     std::vector<const mtmd_bitmap *> pictures;
     while (arguments.count("picture" + std::to_string(pictures.size()))) {
         const std::string &path = arguments["picture" + std::to_string(pictures.size())];
-        pictures.push_back(mtmd_helper_bitmap_init_from_file(tower, path.c_str()));
+        pictures.push_back(unwrapped(call_with_zeros(mtmd_helper_bitmap_init_from_file, tower, path.c_str())));
         if (!pictures.back()) leave(REFUSED, "llama.cpp cannot read a picture");
     }
     std::string prompt = read_prompt(llama_model_get_vocab(model));
     mtmd_input_text text{};
     text.text = prompt.c_str();
+    set_length(&text, prompt.size());
     text.add_special = text.parse_special = true;
     mtmd_input_chunks *chunks = mtmd_input_chunks_init();
     if (mtmd_tokenize(tower, chunks, &text, pictures.data(), pictures.size())) leave(REFUSED, "mtmd refuses the prompt");
@@ -190,10 +226,11 @@ static void run_pictures(llama_model *model) {
         has_pixels = false;
         if (mtmd_encode_chunk(tower, chunk)) leave(FAILED, "mtmd_encode_chunk failed");
         float *features = mtmd_get_output_embd(tower);
-        record("features", count, llama_model_n_embd(model), features);
+        // Deepstack's features follow the last merger's in each row.
+        record("features", count, llama_model_n_embd_inp(model), features);
         llama_context *context = decoder.context;
-        if (mtmd_helper_decode_image_chunk(tower, context, chunk, features, decoder.position, 0, llama_n_batch(context),
-                                           &decoder.position)) {
+        if (call_with_zeros(mtmd_helper_decode_image_chunk, tower, context, chunk, features, decoder.position, 0,
+                            llama_n_batch(context), &decoder.position)) {
             leave(FAILED, "llama_decode failed on a picture");
         }
     }
@@ -209,9 +246,10 @@ int main(int count, char **words) {
     out = fopen(arguments["out"].c_str(), "wb");
     if (!out) leave(FAILED, "cannot write the trace");
     // Some builds keep their backends in libraries of their own.
-    for (const char *folder : {"programs", "libraries"}) {
-        if (!ggml_backend_reg_count()) ggml_backend_load_all_from_path(arguments[folder].c_str());
+    for (int at = 0; !ggml_backend_reg_count() && arguments.count("backends" + std::to_string(at)); at++) {
+        ggml_backend_load_all_from_path(arguments["backends" + std::to_string(at)].c_str());
     }
+    if (!ggml_backend_reg_count()) ggml_backend_load_all();
     llama_backend_init();
     llama_model *model = llama_model_load_from_file(arguments["model"].c_str(), llama_model_default_params());
     if (!model) leave(REFUSED, "llama.cpp cannot load the file");
@@ -220,6 +258,7 @@ int main(int count, char **words) {
 #else
     run_text(model);
 #endif
+    for (const std::string &backend : backends) printf("backend: %s\n", backend.c_str());
     printf("%s\n%s\n", ggml_version(), ggml_commit());
     return fclose(out) ? FAILED : 0;
 }

@@ -10,6 +10,9 @@ from parity_child.job import Job, layer_of, module_of
 
 Step = dict[str, NDArray[Any]]
 PICTURE = -1
+# The towers whose pixels and layers parity can lay out as transformers does.
+_QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+TOWERS = ("idefics3", "smolvlm", *_QWEN)
 
 
 def read_steps(path: Path) -> list[Step]:
@@ -44,20 +47,39 @@ class Modules:
                 self.tower["features"] = module_of(parameter)
 
 
-def as_trace(steps: list[Step], modules: Modules, picture_token: int | None) -> tuple[Step, set[str]]:
+def _qwen_patches(pictures: list[NDArray[Any]], tower: dict[str, Any]) -> Step:
+    """A row for each patch, with the patches that are merged next to each other, and a picture as each frame."""
+    side, merged, frames = (tower.get(key, 2) for key in ("patch_size", "spatial_merge_size", "temporal_patch_size"))
+    rows = []
+    for picture in pictures:
+        tiles = picture.reshape(3, -1, merged, side, picture.shape[2] // (merged * side), merged, side)
+        rows.append(tiles.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, 1, side * side).repeat(frames, axis=2))
+    grids = [[1, picture.shape[1] // side, picture.shape[2] // side] for picture in pictures]
+    return {
+        "input.pixel_values": np.concatenate(rows).reshape(-1, 3 * frames * side * side),
+        "input.image_grid_thw": np.array(grids),
+    }
+
+
+def as_trace(steps: list[Step], modules: Modules, config: dict[str, Any]) -> tuple[Step, set[str]]:
     """The trace, and the names of the tensors that hold the last tokens' rows only."""
     trace, last_rows = {}, set()
     for index, step in enumerate(steps):
         prefix, tokens = f"step.{index}." if index else "", step["tokens"].astype(np.int64)
-        trace[f"{prefix}input.input_ids"] = np.where(tokens == PICTURE, picture_token or 0, tokens)
+        trace[f"{prefix}input.input_ids"] = np.where(tokens == PICTURE, config.get("image_token_id") or 0, tokens)
         for node, module in modules.decoder.items():
             if node in step:
                 trace[prefix + module] = step[node][None]
                 last_rows |= {module} if len(step[node]) < tokens.size and node != "logits" else set()
     if views := [step for step in steps if "inp_raw" in step]:
-        pixels = np.stack([view["inp_raw"].reshape(3, -1, view["inp_raw"].shape[-1]) for view in views])
-        trace["input.pixel_values"] = pixels[None]
+        pictures = [view["inp_raw"].reshape(3, -1, view["inp_raw"].shape[-1]) for view in views]
+        is_qwen = config.get("model_type") in _QWEN
+        trace |= (
+            _qwen_patches(pictures, config["vision_config"])
+            if is_qwen
+            else {"input.pixel_values": np.stack(pictures)[None]}
+        )
         for node, module in modules.tower.items():
             if all(node in view for view in views):
-                trace[module] = np.stack([view[node] for view in views])
+                trace[module] = (np.concatenate if is_qwen else np.stack)([view[node] for view in views])
     return trace, last_rows

@@ -9,14 +9,13 @@ from typing import Any
 from parity_child import BAD_INPUT, InputError, RuntimeFailedError
 from parity_child.job import HEAD, Job, Result, module_of
 
+from .backends import on_backends, products
 from .build import Build
 from .prompt import MARKER, prompt_for
-from .records import Modules, as_trace, read_steps
+from .records import TOWERS, Modules, as_trace, read_steps
 
 # The last layer and the head run only for the rows whose logits are asked for.
 OUTPUT_ROWS = 32
-# The towers whose pixels and layers parity can lay out as transformers does.
-TOWERS = ("idefics3", "smolvlm")
 _COMPLAINT = re.compile(r"error|fail|assert|requires|^parity:", re.IGNORECASE)
 
 
@@ -33,14 +32,15 @@ def _dump(program: Path, arguments: dict[str, object]) -> subprocess.CompletedPr
     raise RuntimeFailedError(f"the runtime crashed with {how}. The fault is its own, and it said: {said}")
 
 
-def _arithmetic(job: Job, listing: dict[str, Any], log: str, result: Result) -> None:
-    """Works out where llama.cpp rounds, from the file's types and the flags."""
+def _arithmetic(job: Job, listing: dict[str, Any], log: str, backends: list[str], result: Result) -> None:
+    """Works out where llama.cpp rounds, from the file's types, the flags and the backends that ran."""
     inputs = job.matmul_inputs(listing)
     weights = {weight["stored_as"]: weight for weight in listing["weights"]}
     if "output.weight" not in weights and HEAD in job.parameters and weights["token_embd.weight"]["inputs"]:
         inputs[module_of(job.parameters[HEAD])] = weights["token_embd.weight"]["inputs"]
-    if patches := weights.get("v.patch_embd.weight"):
+    if patches := next((weight for name, weight in weights.items() if name.startswith("v.patch_embd.weight")), None):
         inputs[module_of(job.parameters[patches["name"]])] = "f16_inputs"
+    inputs = on_backends(inputs, products(job, listing), backends)
     cache, choice = job.options["cache_type"] or "f16", job.options["flash_attention"] or "auto"
     is_flash = choice == "on" or (choice == "auto" and "set to disabled" not in log)
     result.dtypes = inputs | ({} if cache == "f32" else {"kv": cache})
@@ -50,13 +50,14 @@ def _arithmetic(job: Job, listing: dict[str, Any], log: str, result: Result) -> 
     # ggml looks GELU up in a table of f16 values.
     config = job.read_config()
     text = config.get("text_config") or config
-    activations = ["*vision*.activation_fn"] if patches else []
+    activations = ["*vision*.activation_fn", "*visual*.act", "*visual*.act_fn", "*merger.mlp.1"] if patches else []
     if any("gelu" in str(text.get(key)) for key in ("hidden_act", "hidden_activation", "activation_function")):
         activations += ["*.act_fn", "*.act"]
     result.dtypes |= dict.fromkeys(activations, "f16")
     result.changes.append(
         f"The baseline has a {cache} cache and flash attention {'on' if is_flash else 'off'}, "
-        f"and rounds activations as the CPU backend does: {', '.join(sorted(set(inputs.values()))) or 'not at all'}."
+        f"and rounds activations as {' and '.join(backends)} does: "
+        f"{', '.join(sorted(set(inputs.values()))) or 'not at all'}."
     )
 
 
@@ -64,7 +65,7 @@ def run(job: Job) -> None:
     build, listing, config = Build.find(), job.read_listing(), job.read_config()
     pictures, scratch, result = job.request["pictures"], Path(job.scratch), Result({})
     if pictures and config.get("model_type") not in TOWERS:
-        raise InputError(f"parity can follow mtmd for {' and '.join(TOWERS)} only. Leave out --image and --mmproj.")
+        raise InputError(f"parity can follow mtmd for {', '.join(TOWERS)} only. Leave out --image and --mmproj.")
     (scratch / "prompt").write_bytes(prompt_for(job, listing["facts"], result.changes).encode())
     arguments = {
         "model": job.artifact,
@@ -77,16 +78,16 @@ def run(job: Job) -> None:
         "threads": job.threads,
         "cache_type": job.options["cache_type"] or "",
         "flash_attention": job.options["flash_attention"] or "",
-        "programs": build.root / "bin",
-        "libraries": build.libraries,
+        **{f"backends{at}": folder for at, folder in enumerate(build.backend_folders())},
         "out": scratch / "records",
     }
     done = _dump(build.dumper(Path(job.cache, "llama.cpp"), with_pictures=bool(pictures)), arguments)
     version, commit = done.stdout.splitlines()[-2:]
-    result.versions = {"ggml": version, "ggml commit": commit}
+    backends = re.findall(r"^backend: (.*)", done.stdout, re.MULTILINE)
+    result.versions = {"ggml": version, "ggml commit": commit, "device": ", ".join(backends)}
 
     steps = read_steps(scratch / "records")
-    trace, result.last_rows = as_trace(steps, Modules(job, listing), config.get("image_token_id"))
-    _arithmetic(job, listing, done.stderr, result)
+    trace, result.last_rows = as_trace(steps, Modules(job, listing), config)
+    _arithmetic(job, listing, done.stderr, backends, result)
     result.changes.append(f"The build is the one in {build.root}. Each new token is the argmax of its logits.")
     job.finish(trace, result)

@@ -1,6 +1,7 @@
-"""Feeds a graph the prompt, and then its own greedy tokens."""
+"""Feeds an export the prompt, and then its own greedy tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,80 +9,125 @@ import onnx
 from numpy.typing import NDArray
 from parity_child import InputError
 
-from .graph import Graph
+from .export import EMBEDDED, ENCODED, Export, cache_inputs
+from .graph import BRANCH_SWITCH, Graph, dims
+from .inputs import Tensors
 
-Tensors = dict[str, NDArray[Any]]
-_DERIVED = ("attention_mask", "token_type_ids", "position_ids", "cache_position")
-
-
-def _dims(value: Any) -> list[int | None]:
-    return [dim.dim_value if dim.HasField("dim_value") else None for dim in value.type.tensor_type.shape.dim]
+# Runs a graph, and gives all its outputs.
+Runner = Callable[[Graph, Tensors], Tensors]
 
 
 @dataclass
 class Step:
     # The arguments of the model's `forward`.
     arguments: Tensors
-    values: Tensors
+    # The outputs of each graph that ran.
+    values: dict[Graph, Tensors] = field(default_factory=dict)
+
+
+def presents(graph: Graph) -> dict[str, str]:
+    """The output that each cache goes on from. What an encoder's states give is only in the prompt's outputs."""
+    pasts = cache_inputs(graph)
+    names = [name.replace("past_key_values", "present").replace("past", "present") for name in pasts]
+    if pasts and len(graph.outputs) == 1:
+        raise InputError("the graph takes a cache and gives none back. Export it with its `present.*` outputs.")
+    if not set(names) & set(graph.outputs):
+        # Caches with other names come last, in the order that they went in.
+        names = graph.outputs[len(graph.outputs) - len(pasts) :]
+    return dict(zip(pasts, names, strict=True))
+
+
+def results(graph: Graph) -> list[str]:
+    caches = presents(graph).values()
+    return [name for name in graph.outputs if name not in caches and not name.startswith("present")]
 
 
 class Feeder:
-    def __init__(self, graph: Graph, processed: Tensors, config: dict[str, Any]) -> None:
-        stored = {tensor.name for tensor in graph.model.graph.initializer}
-        self._inputs = {value.name: value for value in graph.model.graph.input if value.name not in stored}
-        self._processed, self._config = processed, config
-        others = [name for name in self._inputs if name not in (*processed, *_DERIVED)]
-        unknown = [name for name in others if len(_dims(self._inputs[name])) != 4 or "pixel" in name]
-        if unknown:
-            raise InputError(
-                f"the graph takes `{unknown[0]}`, and the model's processor makes only {', '.join(processed)}. "
-                "Export it with the names of `forward`'s arguments, or give the --image that it needs."
-            )
-        outputs = [value.name for value in graph.model.graph.output]
-        presents = [name.replace("past_key_values", "present").replace("past", "present") for name in others]
-        if not set(presents) <= set(outputs):
-            # Caches with other names come last, in the order that they went in.
-            presents = outputs[len(outputs) - len(others) :]
-        if len(outputs) <= len(others):
-            raise InputError("the graph takes a cache and gives none back. Export it with its `present.*` outputs.")
-        self.caches = dict(zip(others, presents, strict=True))
-        self.results = [name for name in outputs if name not in presents and not name.startswith("present")]
+    def __init__(self, export: Export, config: dict[str, Any], run: Runner) -> None:
+        self._export, self._config, self._run = export, config, run
 
-    def _empty_cache(self, name: str) -> NDArray[Any]:
-        _, heads, tokens, width = _dims(self._inputs[name])
-        if tokens:
-            raise InputError(f"`{name}` always has {tokens} tokens. Export it with a dynamic length.")
-        config = self._config
+    def _empty_cache(self, graph: Graph, name: str, batch: int) -> NDArray[Any]:
+        config, shape = self._config.get("text_config") or self._config, dims(graph.inputs[name])
+        if len(shape) != 4 or shape[2]:
+            raise InputError(f"`{name}` is no cache of keys or values that grows. Export it with a dynamic length.")
         all_heads = config.get("num_attention_heads") or config.get("n_head", 1)
-        width = width or config.get("head_dim") or config.get("hidden_size", config.get("n_embd", 0)) // all_heads
-        return np.zeros((1, heads or config.get("num_key_value_heads", all_heads), 0, width))
+        width = shape[3] or config.get("head_dim") or config.get("hidden_size", config.get("n_embd", 0)) // all_heads
+        return np.zeros((batch, shape[1] or config.get("num_key_value_heads", all_heads), 0, width))
 
-    def _feed(self, given: Tensors, cache: Tensors, seen: int) -> Tensors:
-        count = given["input_ids"].shape[1] if "input_ids" in given else 0
+    def _call(self, graph: Graph, known: Tensors, step: Step, seen: int = 0) -> NDArray[Any]:
+        """Gives its first result."""
+        batch, count = known["input_ids"].shape if "input_ids" in known else (1, 0)
         positions = np.arange(seen, seen + count)
         derived = {
-            "attention_mask": np.ones((1, seen + count)),
-            "token_type_ids": np.zeros((1, count)),
-            "position_ids": positions[None],
+            "attention_mask": np.ones((batch, seen + count)),
+            "token_type_ids": np.zeros((batch, count)),
+            "position_ids": np.tile(positions, (batch, 1)),
             "cache_position": positions,
+            BRANCH_SWITCH: np.array([bool(graph.uses_cache)]),
         }
-        known = derived | given | cache
-        dtypes = {name: value.type.tensor_type.elem_type for name, value in self._inputs.items()}
-        return {name: known[name].astype(onnx.helper.tensor_dtype_to_np_dtype(dtypes[name])) for name in dtypes}
+        known = (
+            {name: self._empty_cache(graph, name, batch) for name in cache_inputs(graph) if name not in known}
+            | derived
+            | known
+        )
+        if unknown := [name for name in graph.inputs if name not in known]:
+            raise InputError(
+                f"the graph takes `{unknown[0]}`, and the model's processor makes only {', '.join(step.arguments)}. "
+                "Export it with the names of `forward`'s arguments, or give the --image that it needs."
+            )
+        dtypes = {name: value.type.tensor_type.elem_type for name, value in graph.inputs.items()}
+        feed = {name: known[name].astype(onnx.helper.tensor_dtype_to_np_dtype(dtypes[name])) for name in dtypes}
+        step.values[graph] = self._run(graph, feed)
+        return step.values[graph][results(graph)[0]]
 
-    def run(self, session: Any, new_tokens: int) -> list[Step]:
-        names = [output.name for output in session.get_outputs()]
-        given, cache = self._processed, {name: self._empty_cache(name) for name in self.caches}
-        steps, seen = [], 0
-        for _ in range(new_tokens if self.caches else 1):
-            values = dict(zip(names, session.run(None, self._feed(given, cache, seen)), strict=True))
-            cache = {past: values.pop(present) for past, present in self.caches.items()}
-            steps.append(Step(given, values))
-            if self.caches:
-                seen += given["input_ids"].shape[1]
-                given = {
-                    "input_ids": values[self.results[0]]
-                    .reshape(1, -1, values[self.results[0]].shape[-1])[:, -1:]
-                    .argmax(-1)
-                }
+    def _embedded(self, given: Tensors, step: Step) -> Tensors:
+        """A picture's features take the places of its tokens."""
+        export = self._export
+        if export.embedder is None:
+            return {}
+        embeddings = self._call(export.embedder, given, step).copy()
+        if "pixel_values" in given:
+            if export.tower is None:
+                raise InputError("the export has no tower for --image. Keep its vision_encoder.onnx beside it.")
+            features = self._call(export.tower, given, step).reshape(-1, embeddings.shape[-1])
+            is_picture = given["input_ids"] == self._config.get("image_token_id", self._config.get("image_token_index"))
+            if len(features) != is_picture.sum():
+                raise InputError(
+                    f"its tower gives {len(features)} features for {is_picture.sum()} tokens. Export it again."
+                )
+            embeddings[is_picture] = features
+        return {EMBEDDED: embeddings}
+
+    def _next(self, arguments: Tensors, ids_name: str, logits: NDArray[Any]) -> Tensors | None:
+        """`None` after padding on the right, which no token can follow."""
+        tokens = logits.reshape(len(arguments[ids_name]), -1, logits.shape[-1])[:, -1:].argmax(-1)
+        mask = arguments.get("attention_mask") if ids_name == "input_ids" else None
+        if mask is None or mask.all():
+            return {ids_name: tokens}
+        if not mask[:, -1].all():
+            return None
+        mask = np.concatenate([mask, np.ones_like(tokens)], axis=1)
+        return {ids_name: tokens, "attention_mask": mask, "position_ids": mask.sum(-1, keepdims=True) - 1}
+
+    def run(self, given: Tensors, new_tokens: int) -> list[Step]:
+        export, steps, carried, seen = self._export, [Step(given)], {}, 0
+        ids_name = "decoder_input_ids" if export.encoder else "input_ids"
+        if export.encoder:
+            encoded = self._call(export.encoder, given, steps[0])
+            carried = {
+                ENCODED: encoded,
+                "encoder_attention_mask": given.get("attention_mask", np.ones(encoded.shape[:2])),
+            }
+        for index in range(new_tokens):
+            step, graph = steps[-1], export.later if index and export.later else export.first
+            own = {"input_ids": step.arguments[ids_name]} if export.encoder else step.arguments
+            first_result = self._call(graph, own | carried | self._embedded(own, step), step, seen)
+            is_last = export.later is None or index + 1 == new_tokens
+            if is_last or (arguments := self._next(step.arguments, ids_name, first_result)) is None:
+                break
+            for past, present in presents(export.later or graph).items():
+                if present in step.values[graph] and not (index and ".encoder." in past):
+                    carried[past] = step.values[graph].pop(present)
+            seen += step.arguments[ids_name].shape[1]
+            steps.append(Step(arguments))
         return steps

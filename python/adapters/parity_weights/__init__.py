@@ -5,6 +5,7 @@ from pathlib import Path
 
 from parity_child import leaving_on_error, needing
 
+from .folder_settings import read_folder_settings
 from .listing import Listing
 from .source import Source
 
@@ -22,9 +23,11 @@ def main(job_path: str) -> None:
         elif job["kind"] == "onnx":
             with needing("onnx onnxruntime"):
                 from .onnx_file import read_onnx
-            read_onnx(paths[0], source, listing)
+            read_onnx(paths, source, listing)
         else:
             from .safetensors_file import read_safetensors
 
-            read_safetensors(paths, source, listing, is_partial=job["is_partial"])
+            read_safetensors(paths, job["config"], source, listing, is_partial=job["is_partial"])
+        if job["config"]:
+            read_folder_settings(job["config"], source, listing)
         listing.write()

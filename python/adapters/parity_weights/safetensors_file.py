@@ -1,127 +1,166 @@
-"""A safetensors file's weights: plain, dequantised, or packed as MLX, GPTQ, AWQ and FP8 exports pack them."""
+"""A safetensors file's weights: plain, dequantised or packed."""
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from parity_child import InputError
 from parity_child.job import HEAD
 
-from .formats import Array, Fp8, Grid, Rounding
+from .formats import Decoded, FileTensor, Index
 from .grids import rounding_of
-from .listing import Listing, Weight
-from .source import Source
-from .stored import FP8_MANTISSA_BITS, Stored, read_stored
+from .listing import Listing
+from .packing import Packed, Parts, packed, unscaled_fp8
+from .source import Source, is_computed
+from .stored import FP8_MANTISSA_BITS, Stored, read_header, read_stored
 
-_COMPANIONS = ("scales", "biases", "qzeros", "g_idx", "weight_scale", "weight_scale_inv", "input_scale")
-# AWQ packs each eight columns in this order.
-_AWQ_ORDER = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
-
-
-@dataclass
-class Decoded:
-    values: Array
-    format: str
-    rounding: Rounding
-
-
-def unpack(words: Array, bits: int) -> Array:
-    """The codes along the last axis, lowest bits first."""
-    stream = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=-1, bitorder="little")
-    codes = np.packbits(stream.reshape(*words.shape[:-1], -1, bits), axis=-1, bitorder="little")
-    return codes[..., 0].astype(np.float32)
+_IN_A_MODULE = re.compile(r"(.*?)\.(weight\..*|[^.]*)")
+# Calibration gives these, so the checkpoint has nothing like them.
+_ACTIVATION_SCALE = re.compile(r".*\.((input|output)_(global_scale|scale|zero_point)|[qkv]_(scale|zero_point))")
+_ONE_EXPERT = re.compile(r"(.*)\.experts\.([0-9]+)\.(\w+)\.weight")
+_STACK = re.compile(r"(.*)\.(?:experts|switch_mlp)\.(\w+)(?:\.weight)?")
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+# mlx-lm changes some models' tensors as it converts them, and leaves these as they are.
+_KEPT_BY_MLX = re.compile(r"(llama|mistral|mixtral|phi3|qwen[23](_moe)?|gemma[23]?(_text)?)")
 
 
-def _mlx(parts: dict[str, Stored], width: int) -> Decoded:
-    bits, scales = parts["weight"].shape[-1] * 32 // width, parts["scales"].values()
-    codes = unpack(parts["weight"].raw, bits).reshape(*scales.shape, -1)
-    values = codes * scales[..., None] + parts["biases"].values()[..., None]
-    grid = Grid(2**bits - 1, False, codes.shape[-1])
-    return Decoded(values.reshape(*scales.shape[:-1], width), f"MLX {bits}-bit", grid)
+@contextmanager
+def _unpacking(module: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise InputError(f"`{module}` cannot be unpacked ({error!r}). Give dequantised weights.") from error
 
 
-def _gptq_or_awq(parts: dict[str, Stored], zero_offset: int) -> Decoded:
-    packed, scales = parts["qweight"].raw, parts["scales"].values().astype(np.float32)
-    bits = parts["qzeros"].shape[1] * 32 // scales.shape[1]
-    zeros = unpack(parts["qzeros"].raw, bits)
-    is_awq = packed.shape[1] != scales.shape[1]
-    if is_awq:
-        codes, zeros = (
-            part.reshape(len(part), -1, 8)[..., _AWQ_ORDER].reshape(len(part), -1)
-            for part in (unpack(packed, bits), zeros)
-        )
-    else:
-        codes, zeros = unpack(packed.T, bits).T, (zeros + zero_offset) % 2**bits
-    block = -(-len(codes) // len(scales))
-    groups = parts["g_idx"].raw if "g_idx" in parts else np.arange(len(codes)) // block
-    grid = Grid(2**bits - 1, bool((zeros == zeros.flat[0]).all()), block)
-    return Decoded(((codes - zeros[groups]) * scales[groups]).T, f"{'AWQ' if is_awq else 'GPTQ'} {bits}-bit", grid)
+def _unpacked(module: str, matrix: Packed, index: Index) -> Decoded:
+    with _unpacking(module):
+        return matrix.decode(index)
 
 
-def _scaled(weight: Stored, scale: Array) -> Decoded:
-    """One scale for the tensor, for each row, or for each block."""
-    values, scale = weight.values().astype(np.float32), scale.reshape(len(np.atleast_1d(scale)), -1)
-    # A block's side is a power of two, and the last block may be cut short.
-    sides = [1 << (-(-size // count) - 1).bit_length() for size, count in zip(values.shape, scale.shape, strict=True)]
-    values = values * scale[np.arange(len(values)) // sides[0]][:, np.arange(values.shape[1]) // sides[1]]
-    if weight.dtype in FP8_MANTISSA_BITS:
-        return Decoded(values, weight.dtype, Fp8(FP8_MANTISSA_BITS[weight.dtype]))
-    return Decoded(values, weight.dtype, Grid(254, True, values.size if scale.size == 1 else sides[1]))
-
-
-def _decode(stored: Stored, parts: dict[str, Stored], width: int, zero_offset: int) -> Decoded | None:
-    scale = parts.get("weight_scale", parts.get("weight_scale_inv"))
-    if stored is parts.get("qweight"):
-        return _gptq_or_awq(parts, zero_offset)
-    if stored is parts.get("weight") and "biases" in parts:
-        return _mlx(parts, width)
-    if stored is parts.get("weight") and scale:
-        return _scaled(stored, scale.values())
+def _plain(stored: Stored, index: Index) -> Decoded:
     if stored.dtype in FP8_MANTISSA_BITS:
-        return Decoded(stored.values(), stored.dtype, Fp8(FP8_MANTISSA_BITS[stored.dtype]))
-    return Decoded(stored.values(), *rounding_of(stored.values())) if stored.is_float else None
+        return unscaled_fp8(stored[index])
+    values = stored[index].values()
+    return Decoded(values, *rounding_of(values))
 
 
-def _gptq_zero_offset(folder: Path) -> int:
-    """GPTQ's first format stores each zero point less one."""
-    config = folder / "config.json"
-    settings = json.loads(config.read_bytes()).get("quantization_config", {}) if config.is_file() else {}
-    return 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
+def _transposed(tensor: FileTensor) -> FileTensor:
+    return replace(tensor, shape=tensor.shape[::-1], decode=lambda index: tensor.decode(index).transposed())
 
 
-def _with_companions(tensors: dict[str, Stored]) -> Iterator[tuple[str, dict[str, Stored]]]:
-    for name in tensors:
-        module, _, leaf = name.rpartition(".")
-        siblings = {part: tensors.get(f"{module}.{part}") for part in ("weight", "qweight", *_COMPANIONS)}
-        parts = {part: stored for part, stored in siblings.items() if stored}
-        if leaf not in _COMPANIONS or not parts.keys() & {"weight", "qweight"}:
-            yield name, parts
+def _layer(module: str) -> tuple[str, ...]:
+    return tuple(part for part in module.split(".") if part.isdigit())
 
 
-def read_safetensors(paths: list[Path], source: Source, listing: Listing, *, is_partial: bool) -> None:
+class Reader:
+    def __init__(self, source: Source, listing: Listing, quantisation: dict[str, Any]) -> None:
+        self._source, self._listing, self._quantisation = source, listing, quantisation
+        self._experts: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
+        found = filter(None, map(_ONE_EXPERT.fullmatch, source.tensors))
+        for name in sorted(found, key=lambda name: (name[1].startswith("mtp"), int(name[2]))):
+            if len(stack := self._experts[_layer(name[1]), _PROJECTIONS.get(name[3], name[3])]) == int(name[2]):
+                stack.append(name[0])
+
+    def _names(self, stored_as: str, size: int | None) -> list[str]:
+        if name := self._source.find(stored_as, size):
+            return [name]
+        if stored_as.endswith(HEAD) and self._source.tied_to():
+            return [HEAD]
+        stack = _STACK.fullmatch(stored_as)
+        return self._experts[_layer(stack[1]), stack[2]] if stack else []
+
+    def _mlx_width(self, module: str, parts: Parts) -> int | None:
+        """The packed shapes alone do not tell 4 bits in groups of 64 from 8 bits in groups of 32."""
+        own = self._quantisation.get(module)
+        if bits := (own if isinstance(own, dict) else self._quantisation).get("bits"):
+            return parts["weight"].shape[-1] * 32 // bits
+        names = self._names(f"{module}.weight", None)
+        return self._source.original(names[0]).shape[-1] if names else None
+
+    def _halves(self, tensor: FileTensor) -> list[FileTensor]:
+        """transformers stacks each expert's gate above its up projection."""
+        names = [self._names(tensor.stored_as.replace("gate_up", half), None) for half in ("gate", "up")]
+        if tensor.names or len(tensor.shape) != 3 or not all(names) or names[0] == names[1]:
+            return [tensor]
+        rows, width = self._source.original(names[0][0]).shape
+        if tensor.shape[1:] != (2 * rows, width):
+            return [tensor]
+
+        def half(at: int, index: Index) -> Decoded:
+            decoded = tensor.decode(index)
+            return replace(decoded, values=decoded.values[..., at * rows : (at + 1) * rows, :])
+
+        shape = (tensor.shape[0], rows, width)
+        return [replace(tensor, shape=shape, decode=partial(half, at), names=names[at]) for at in (0, 1)]
+
+    def _is_no_weight(self, name: str, stored: Stored) -> bool:
+        own = self._source.stored.get(name)
+        is_unchanged = own is not None and not own.is_float and np.array_equal(own.raw, stored.raw)
+        return is_unchanged or is_computed(name, stored)
+
+    def tensors(self, module: str, parts: dict[str, tuple[str, Stored]]) -> Iterator[FileTensor]:
+        """`parts` has each tensor's whole name too."""
+        stored = {leaf: tensor for leaf, (_, tensor) in parts.items()}
+        # GPTQ's first format stores each zero point less one.
+        offset = 0 if self._quantisation.get("checkpoint_format") == "gptq_v2" else 1
+        with _unpacking(module):
+            matrix = packed(stored, partial(self._mlx_width, module, stored), offset)
+        if matrix:
+            names = self._names(f"{module}.weight", int(np.prod(matrix.shape)))
+            stored_as = parts[next(iter(matrix.parts))][0]
+            yield from self._halves(FileTensor(stored_as, matrix.shape, partial(_unpacked, module, matrix), names))
+        for leaf, (name, tensor) in parts.items():
+            if (matrix and leaf in matrix.parts) or self._is_no_weight(name, tensor):
+                continue
+            names = self._names(name, tensor.raw.size)
+            if not names and _ACTIVATION_SCALE.fullmatch(name):
+                self._listing.leave_to_a_run("the scales of activations")
+            elif tensor.is_float:
+                yield from self._halves(FileTensor(name, tensor.shape, partial(_plain, tensor), names))
+            else:
+                reason = f"it is {tensor.dtype}, in a format that parity does not know. Give dequantised float weights"
+                self._listing.add_unread(name, reason)
+
+
+def _quantisation(config: str | None, beside: Path) -> dict[str, Any]:
+    """What the file's own config.json says of its packing."""
+    try:
+        settings = json.loads(config or (beside / "config.json").read_bytes())
+        return dict(settings.get("quantization") or settings.get("quantization_config") or {})
+    except (OSError, ValueError, AttributeError, TypeError):
+        return {}
+
+
+def read_safetensors(
+    paths: list[Path], config: str | None, source: Source, listing: Listing, *, is_partial: bool
+) -> None:
     """With `is_partial`, the port is taken to use the checkpoint's own tensor wherever the file has none."""
-    tensors = read_stored(paths)
-    for stored_as, parts in _with_companions(tensors):
-        stored = tensors[stored_as]
-        name = source.find(stored_as.replace(".qweight", ".weight"), stored.raw.size)
-        tied_to = source.tied_to() if name is None and stored_as.endswith(HEAD) else None
-        own = name or tied_to
-        if own is None:
-            if is_partial:
-                listing.add_unmatched(stored_as, stored.values())
-            elif stored.is_float:
-                listing.extra.append(stored_as)
-            continue
-        try:
-            offset = _gptq_zero_offset(paths[0].parent) if "qweight" in parts else 0
-            decoded = _decode(stored, parts, (source.tensors[own].shape or (1,))[-1], offset)
-        except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
-            raise InputError(f"`{stored_as}` cannot be unpacked ({error!r}). Give dequantised weights.") from error
-        if decoded is None:
-            raise InputError(f"`{stored_as}` is {stored.dtype}, with no scales. Give dequantised float weights.")
-        listing.add(Weight(name or HEAD, stored_as, decoded.format, decoded.rounding, None, tied_to), decoded.values)
-    if not is_partial:
-        is_tied = source.config.get("tie_word_embeddings", True)
-        listing.missing = [name for name in source.tensors if name not in listing and not (is_tied and name == HEAD)]
+    modules: dict[str, dict[str, tuple[str, Stored]]] = defaultdict(dict)
+    for name, stored in read_stored(paths).items():
+        split = _IN_A_MODULE.fullmatch(name)
+        modules[split[1] if split else ""][split[2] if split else name] = (name, stored)
+    reader = Reader(source, listing, _quantisation(config, paths[0].parent))
+    tensors = [tensor for module, parts in modules.items() for tensor in reader.tensors(module, parts)]
+    is_mlx = (read_header(paths[0])[0].get("__metadata__") or {}).get("format") == "mlx"
+    if is_mlx:
+        # MLX has no layer that keeps its matrix as [inputs, outputs].
+        tensors = [
+            _transposed(tensor) if any(map(source.is_input_major, tensor.names)) else tensor for tensor in tensors
+        ]
+    listing.add_tensors(
+        tensors, is_known=not is_mlx or bool(_KEPT_BY_MLX.fullmatch(source.config.get("model_type", "")))
+    )
+    if is_partial:
+        listing.needless.update(name for name in source.tensors if not listing.is_missing(name))
+        return
+    if source.config.get("tie_word_embeddings", True):
+        listing.needless.add(HEAD)
+    # A converter of text models leaves out a whole tower, and the layers that draft further tokens.
+    listing.require(lambda name: not (is_mlx and listing.lacks_all_like(name)) and not source.is_draft(name))

@@ -12,7 +12,8 @@ from .stored import Stored, read_stored
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 # Older checkpoints store these, and transformers computes them.
-_COMPUTED = re.compile(r".*(inv_freq|\.masked_bias|position_ids)")
+_COMPUTED = re.compile(r".*(inv_freq|\.masked_bias|position_ids|token_type_ids)")
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -21,16 +22,21 @@ def _parts(name: str) -> list[str]:
     return [*module, _OLD_NORM_NAMES.get(leaf, leaf)]
 
 
-def _is_weight(name: str, tensor: Stored) -> bool:
+def is_computed(name: str, tensor: Stored) -> bool:
     is_causal_mask = name.endswith(".bias") and tensor.raw.ndim == 4
-    return tensor.is_float and not is_causal_mask and not _COMPUTED.fullmatch(name)
+    return is_causal_mask or bool(_COMPUTED.fullmatch(name))
+
+
+def is_weight(name: str, tensor: Stored) -> bool:
+    return tensor.is_float and not is_computed(name, tensor)
 
 
 class Source:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        stored = read_stored(sorted(folder.glob("*.safetensors")))
-        self.tensors = {name: tensor for name, tensor in stored.items() if _is_weight(name, tensor)}
+        self.stored = read_stored(sorted(folder.glob("*.safetensors")))
+        self.tensors = {name: tensor for name, tensor in self.stored.items() if is_weight(name, tensor)}
         self._by_ending: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for name in self.tensors:
             parts = _parts(name)
@@ -40,6 +46,23 @@ class Source:
     @property
     def text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
+
+    def original(self, name: str) -> Stored:
+        """The head of a checkpoint that stores none is its embedding."""
+        return self.tensors[name if name in self.tensors else self.tied_to() or name]
+
+    def experts(self) -> int:
+        return next((self.text_config[key] for key in EXPERT_COUNTS if self.text_config.get(key)), 0)
+
+    def picture_settings(self) -> dict[str, Any]:
+        path = self._folder / "preprocessor_config.json"
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+
+    def is_draft(self, name: str) -> bool:
+        """Whether it belongs to the layers that guess further tokens, which transformers does not load."""
+        layer, depth = re.search(r"(?:^|model\.)layers\.([0-9]+)\.", name), self.text_config.get("num_hidden_layers")
+        is_extra = bool(layer and depth and self.text_config.get("num_nextn_predict_layers") and int(layer[1]) >= depth)
+        return is_extra or "mtp" in name.split(".")
 
     def is_input_major(self, name: str) -> bool:
         return self.config.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.fullmatch(name))

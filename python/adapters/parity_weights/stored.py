@@ -4,6 +4,7 @@ import json
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _NUMPY |= {"U64": "u8", "U32": "u4", "U16": "u2"}
 FP8_MANTISSA_BITS = {"F8_E4M3": 3, "F8_E5M2": 2}
 
 
-def _fp8_table(mantissa_bits: int) -> Array:
+def fp8_table(mantissa_bits: int) -> Array:
     codes = np.arange(256)
     exponent, fraction = (codes & 127) >> mantissa_bits, (codes & (1 << mantissa_bits) - 1) / (1 << mantissa_bits)
     bias = (1 << 6 - mantissa_bits) - 1
@@ -33,24 +34,29 @@ class Stored:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.startswith(("F", "BF"))
+        return self.dtype in ("F64", "F32", "F16", "BF16", *FP8_MANTISSA_BITS)
+
+    def __getitem__(self, index: Any) -> "Stored":
+        return Stored(self.dtype, self.raw[index])
 
     def values(self) -> Array:
         if self.dtype == "BF16":
             return (self.raw.astype(np.uint32) << 16).view(np.float32)
-        return _fp8_table(FP8_MANTISSA_BITS[self.dtype])[self.raw] if self.dtype in FP8_MANTISSA_BITS else self.raw
+        return fp8_table(FP8_MANTISSA_BITS[self.dtype])[self.raw] if self.dtype in FP8_MANTISSA_BITS else self.raw
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], Array]:
+    """And the bytes after it. The parent has already checked it."""
+    mapped = np.asarray(np.memmap(path, mode="r"))
+    start = 8 + struct.unpack("<Q", mapped[:8].tobytes())[0]
+    return json.loads(mapped[8:start].tobytes()), mapped[start:]
 
 
 def read_stored(paths: list[Path]) -> dict[str, Stored]:
-    """The parent has already checked each file's header."""
     tensors = {}
-    for path in paths:
-        mapped = np.asarray(np.memmap(path, mode="r"))
-        start = 8 + struct.unpack("<Q", mapped[:8].tobytes())[0]
-        header = json.loads(mapped[8:start].tobytes())
+    for header, data in map(read_header, paths):
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            first, end = (start + offset for offset in entry["data_offsets"])
-            raw = mapped[first:end].view(_NUMPY.get(entry["dtype"], "u1"))
+            raw = data[slice(*entry["data_offsets"])].view(_NUMPY.get(entry["dtype"], "u1"))
             tensors[name] = Stored(entry["dtype"], raw.reshape(entry["shape"]))
     return tensors

@@ -26,6 +26,8 @@ use crate::tensor::{DType, Tensor};
 const CASE: &str = "custom";
 /// The outputs alone, where reading the layers has changed them.
 const UNWATCHED: &str = "unwatched";
+/// A batch of unequal lengths, which an adapter adds where the inputs are parity's choice.
+const PADDED: &str = "padded";
 const NEW_TOKENS: usize = 4;
 /// The limits on a mean over rows are tighter the more rows there are.
 const DEFAULT_PROMPT: &str = "A baker sells 12 loaves on Monday and twice as many on Tuesday. On Wednesday it rains, \
@@ -49,6 +51,7 @@ struct Artifact {
     shipped: Shipped,
     checkpoint: Checkpoint,
     request: Request,
+    chooses_inputs: bool,
     advice: OnceCell<Advice>,
 }
 
@@ -68,13 +71,23 @@ struct ArtifactJob<'a> {
     parameters: &'a BTreeMap<String, String>,
     inputs: PathBuf,
     request: ChildRequest,
-    options: &'a Options,
+    options: RunOptions<'a>,
     threads: usize,
     cache: PathBuf,
     scratch: &'a Path,
     map: PathBuf,
     unwatched: PathBuf,
     result: PathBuf,
+}
+
+#[derive(Serialize)]
+struct RunOptions<'a> {
+    #[serde(flatten)]
+    flags: &'a Options,
+    /// Where a padded batch's trace goes, if one is wanted.
+    padded: Option<PathBuf>,
+    /// The artifact, and the other parts of its export.
+    files: &'a [PathBuf],
 }
 
 pub fn read(runtime: &'static FileRuntime, job: &Job<'_>) -> Result<Box<dyn Candidate>> {
@@ -88,7 +101,7 @@ pub fn read(runtime: &'static FileRuntime, job: &Job<'_>) -> Result<Box<dyn Cand
     let Some(path) = &options.artifact else {
         refuse!("--port {name} runs {}. Name it with --artifact.", runtime.takes);
     };
-    let mut shipped = Shipped::whole(path)?;
+    let mut shipped = Shipped::to_run(path, runtime.kind)?;
     shipped.paths.extend(options.mmproj.clone());
     for path in &shipped.paths {
         if FileKind::of(path)? != runtime.kind {
@@ -106,7 +119,8 @@ pub fn read(runtime: &'static FileRuntime, job: &Job<'_>) -> Result<Box<dyn Cand
     let checkpoint = (job.open_checkpoint)()?;
     checkpoint.shards()?;
     let (options, advice) = (options.clone(), OnceCell::new());
-    Ok(Box::new(Artifact { runtime, options, shipped, checkpoint, request, advice }))
+    let chooses_inputs = job.request.is_none();
+    Ok(Box::new(Artifact { runtime, options, shipped, checkpoint, request, chooses_inputs, advice }))
 }
 
 impl Candidate for Artifact {
@@ -137,9 +151,14 @@ impl Candidate for Artifact {
         let shapes = tensors.filter_map(|(name, (_, tensor))| {
             Some((name.clone(), Some(tensor.as_ref().ok()?.shape().to_vec())))
         });
+        let inputs = match (!self.runtime.has_tokenizer).then(|| guide.inputs(&self.request)) {
+            // The model takes no text, so the adapter draws its inputs.
+            Some(Err(Error::Input(_))) if self.chooses_inputs => Vec::new(),
+            inputs => inputs.transpose()?.unwrap_or_default(),
+        };
         let advice = Advice {
             parameters: guide.parameters(shapes.chain([(HEAD.to_owned(), None)]).collect())?,
-            inputs: if self.runtime.has_tokenizer { Vec::new() } else { guide.inputs(&self.request)? },
+            inputs,
         };
         self.advice.get_or_init(|| advice);
         Ok(())
@@ -157,7 +176,11 @@ impl Candidate for Artifact {
             parameters: &advice.parameters,
             inputs: scratch.path().join("inputs.safetensors"),
             request: child.request(0, &self.request, &[])?,
-            options: &self.options,
+            options: RunOptions {
+                flags: &self.options,
+                files: &self.shipped.paths,
+                padded: self.chooses_inputs.then(|| child.trace(2)),
+            },
             threads: host::threads(),
             cache: folders::cache(),
             scratch: scratch.path(),
@@ -176,10 +199,14 @@ impl Candidate for Artifact {
             weights: Some(hashes.join(" ")),
             request: Some(self.request.digest()),
         })));
-        let mut cases = vec![trace.into_case(CASE, dtype, Some(self.request.clone()))?];
+        let request = (self.runtime.has_tokenizer || !advice.inputs.is_empty()).then(|| self.request.clone());
+        let mut cases = vec![trace.into_case(CASE, dtype, request.clone())?];
         if job.unwatched.exists() {
             let trace = Trace::read(&job.unwatched, Some(&job.map))?;
-            cases.push(trace.into_case(UNWATCHED, dtype, Some(self.request.clone()))?);
+            cases.push(trace.into_case(UNWATCHED, dtype, request)?);
+        }
+        if let Some(padded) = job.options.padded.filter(|path| path.exists()) {
+            cases.push(Trace::read(&padded, Some(&job.map))?.into_case(PADDED, dtype, None)?);
         }
         // A tensor that the model does not load has been judged, and has no part in a forward pass.
         let mut weights = file.tensors()?;

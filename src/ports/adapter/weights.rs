@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::child::{Adapter, Child};
+use super::onnx::export;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, refuse};
 use crate::files::{folders, text};
 use crate::formats::dump::Dump;
 use crate::formats::{map_file, npy, safetensors};
-use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, WeightFile};
+use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, Unread, WeightFile};
 use crate::plan::{Event, Events, Flow, Plan, Port, StageOutput, StageSink};
-use crate::tensor::{Loader, Tensor};
 
 const READER: Adapter = Adapter { name: "weights", title: "the weights' reader", package: "parity_weights" };
 
@@ -63,6 +63,8 @@ struct ReaderJob<'a> {
     kind: FileKind,
     files: &'a [PathBuf],
     is_partial: bool,
+    /// A converted folder's own `config.json`.
+    config: Option<String>,
     checkpoint: &'a Path,
     out: &'a Path,
 }
@@ -77,59 +79,30 @@ struct ListedWeight {
     file: PathBuf,
 }
 
-#[derive(Deserialize)]
-struct ListedSetting {
-    key: String,
-    path: Option<Vec<String>>,
-    stored_as: String,
-    value: String,
-}
-
-#[derive(Deserialize)]
-struct Unmatched {
-    name: String,
-    file: PathBuf,
-}
-
 /// What `parity_weights/listing.py` writes.
 #[derive(Deserialize)]
 struct Listing {
     weights: Vec<ListedWeight>,
-    unmatched: Vec<Unmatched>,
-    settings: Vec<ListedSetting>,
+    settings: Vec<StoredSetting>,
     missing: Vec<String>,
     absent: Vec<String>,
-    extra: Vec<String>,
+    unread: Vec<Unread>,
+    left_to_a_run: Vec<String>,
     notes: Vec<String>,
 }
 
-fn loader(file: PathBuf) -> Loader {
-    Arc::new(move || npy::read(&file))
-}
-
 impl From<Listing> for WeightFile {
-    fn from(listing: Listing) -> Self {
+    fn from(Listing { weights, settings, missing, absent, unread, left_to_a_run, .. }: Listing) -> Self {
         let weight = |ListedWeight { name, tied_to, stored_as, format, rounding, file }| StoredWeight {
             name,
             tied_to,
             stored_as,
             format,
             rounding,
-            load: loader(file),
+            load: Arc::new(move || npy::read(&file)),
         };
-        let setting = |ListedSetting { key, path, stored_as, value }| StoredSetting {
-            key,
-            path,
-            stored_as,
-            value: value.parse().unwrap_or(f64::NAN),
-        };
-        Self {
-            settings: listing.settings.into_iter().map(setting).collect(),
-            weights: listing.weights.into_iter().map(weight).collect(),
-            missing: listing.missing,
-            absent: listing.absent,
-            unmatched: listing.unmatched.into_iter().map(|other| (other.name, loader(other.file))).collect(),
-        }
+        let weights = weights.into_iter().map(weight).collect();
+        Self { settings, weights, missing, absent, unread, left_to_a_run }
     }
 }
 
@@ -147,8 +120,22 @@ pub struct Shipped {
 
 impl Shipped {
     pub fn whole(path: &Path) -> Result<Self> {
-        let (kind, paths) = (FileKind::of(path)?, vec![path.to_owned()]);
+        let (kind, paths) = match (FileKind::of(path)?, export::in_folder(path)) {
+            (FileKind::Dump, parts) if !parts.is_empty() => (FileKind::Onnx, parts),
+            (kind, _) => (kind, vec![path.to_owned()]),
+        };
         Ok(Self { kind, paths, is_partial: false, scratch: folders::scratch()?, read: OnceCell::new() })
+    }
+
+    /// A file or an export's folder, with the other parts that it needs to run.
+    pub fn to_run(path: &Path, kind: FileKind) -> Result<Self> {
+        let mut shipped = Self::whole(path)?;
+        if kind == FileKind::Onnx && !path.is_dir() {
+            shipped.paths.extend(export::beside(path));
+        } else if let (FileKind::Onnx, parts @ [_, ..]) = (kind, &export::in_folder(path)[..]) {
+            (shipped.kind, shipped.paths) = (kind, parts.to_vec());
+        }
+        Ok(shipped)
     }
 
     pub fn overlay(path: &Path) -> Result<Self> {
@@ -177,6 +164,16 @@ impl Shipped {
         }
     }
 
+    /// As text, since JSON's parser has stand-ins for the infinities that Python writes.
+    fn config(&self) -> Result<Option<String>> {
+        let path = self.paths[0].join("config.json");
+        if path.symlink_metadata().is_err() {
+            return Ok(None);
+        }
+        text::read_json::<serde_json::Map<String, serde_json::Value>>(&path)?;
+        text::read(&path).map(Some)
+    }
+
     pub fn read(&self, checkpoint: &Checkpoint, events: &dyn Events) -> Result<&WeightFile> {
         if let Some(file) = self.read.get() {
             return Ok(file);
@@ -188,6 +185,7 @@ impl Shipped {
             kind: self.kind,
             files: &files,
             is_partial: self.is_partial,
+            config: self.config()?,
             checkpoint: copy.path(),
             out: self.scratch.path(),
         };
@@ -195,12 +193,6 @@ impl Shipped {
 
         let listing: Listing = text::read_json(&self.listing())?;
         listing.notes.iter().for_each(|note| events.send(Event::Note(note.clone())));
-        if let Some(first) = listing.extra.first() {
-            events.send(Event::Note(format!(
-                "{} of the file's tensors, such as {first}, stand for none of the checkpoint's and were not compared",
-                listing.extra.len()
-            )));
-        }
         Ok(self.read.get_or_init(|| listing.into()))
     }
 }
@@ -214,7 +206,7 @@ impl Port for WeightPort<'_> {
         for stage in plan.stages().map(|stage| stage.id.clone()) {
             let setting = self.0.settings.iter().find(|setting| setting.stage() == stage);
             let tensor = match (setting, weights.get(&stage)) {
-                (Some(setting), _) => Tensor::new(&[1], vec![setting.value]),
+                (Some(setting), _) => setting.tensors()[0].clone(),
                 (None, Some(weight)) => (weight.load)()?,
                 (None, None) => {
                     sink.missing(stage)?;

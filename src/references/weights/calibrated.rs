@@ -2,12 +2,8 @@
 //! a matrix's rows and columns. GPTQ rounds each value so as to cancel the errors of earlier ones.
 
 use super::rounding::rounded;
-use crate::plan::weights::Rounding;
+use crate::plan::weights::{Rounding, WeightLimits};
 use crate::tensor::Tensor;
-
-const FITTING_ROUNDS: usize = 4;
-/// How many times the error of rounding to nearest serves as the floor.
-const EXTRA_ERROR: f64 = 1.5;
 
 /// Scales each group of `values` by the positive factor that brings it nearest to `target`.
 fn fit(values: &mut [f64], target: &[f64], groups: usize, group_of: impl Fn(usize) -> usize) {
@@ -24,17 +20,25 @@ fn fit(values: &mut [f64], target: &[f64], groups: usize, group_of: impl Fn(usiz
     }
 }
 
-pub fn truth_and_baseline(original: &Tensor, stored: &Tensor, rounding: Rounding) -> (Tensor, Tensor) {
+pub fn truth_and_baseline(
+    original: &Tensor,
+    stored: &Tensor,
+    rounding: Rounding,
+    limits: WeightLimits,
+) -> (Tensor, Tensor) {
     let mut values = original.to_f64();
     if original.shape() == stored.shape() && original.len() > 0 {
         let (target, width) = (stored.to_f64(), original.width());
-        for _ in 0..FITTING_ROUNDS {
+        for _ in 0..limits.fitting_rounds {
             fit(&mut values, &target, width, |at| at % width);
             fit(&mut values, &target, target.len() / width, |at| at / width);
         }
     }
     let truth = Tensor::new(original.shape(), values.clone());
     let nearest = rounded(&truth, rounding).to_f64();
-    values.iter_mut().zip(nearest).for_each(|(value, nearest)| *value += EXTRA_ERROR * (nearest - *value));
+    values
+        .iter_mut()
+        .zip(nearest)
+        .for_each(|(value, nearest)| *value += limits.calibrated_error * (nearest - *value));
     (truth, Tensor::new(original.shape(), values))
 }

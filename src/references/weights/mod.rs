@@ -3,13 +3,12 @@
 
 mod calibrated;
 pub mod rounding;
-
-use serde_json::Value;
+mod steps;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::files::text::natural_order;
-use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, WeightFile, weight_stage};
+use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, WeightFile, WeightLimits, weight_stage};
 use crate::plan::{
     Expectations, Expected, Gaps, Noise, Plan, PlannedStage, Reference, RequestId, RequestPlan, StageId,
 };
@@ -21,6 +20,9 @@ pub struct CheckpointWeights<'a> {
     pub case: &'a str,
     /// Whether the file's weights were moved on purpose, to make up for their rounding.
     pub is_calibrated: bool,
+    /// Whether a run of the model follows, which will try what the file's values leave open.
+    pub is_run: bool,
+    pub limits: WeightLimits,
 }
 
 enum Item<'a> {
@@ -61,42 +63,39 @@ impl<'a> CheckpointWeights<'a> {
         file.settings.iter().map(Item::Setting).chain(weights).collect()
     }
 
-    pub fn setting(&self, setting: &StoredSetting) -> Result<f64> {
-        let Some(path) = &setting.path else {
-            let text = self.checkpoint.text_config()?;
-            let by_heads = text.size("hidden_size")? / text.size("num_attention_heads")?;
-            let head_size: f64 = text.or("query_pre_attn_scalar", text.or("head_dim", by_heads as f64)?)?;
-            return Ok(head_size.powf(-0.5));
-        };
-        let config = Value::Object(self.checkpoint.config.values().clone());
-        let value = path.iter().fold(&config, |section, key| &section[key]);
-        value.as_f64().ok_or_else(|| self.checkpoint.config.invalid(&setting.key, "it must be a number"))
-    }
-
     /// What `weight` is judged against, if it is a copy of `original`.
-    pub fn expect(&self, weight: &StoredWeight, original: Tensor) -> Result<Expected> {
+    pub fn expect(&self, weight: &StoredWeight, stored: &Tensor, original: Tensor) -> Expected {
+        let (limits, rounding) = (self.limits, weight.rounding);
         let (truth, baseline) = if self.is_calibrated {
-            calibrated::truth_and_baseline(&original, &(weight.load)()?, weight.rounding)
+            calibrated::truth_and_baseline(&original, stored, rounding, limits)
         } else {
-            (original.clone(), rounding::rounded(&original, weight.rounding))
+            (original.clone(), steps::baseline(&original, stored, rounding, limits))
         };
-        let dtype = match weight.rounding {
+        let dtype = match rounding {
             Rounding::Float { dtype, .. } => dtype,
             // What their scales are stored in.
             Rounding::Fp8 { .. } | Rounding::Grid(_) => DType::F16,
         };
-        Ok(Expected { dtype: Some(dtype), ..Expected::new(weight.stage(), truth, Noise::Baseline(baseline)) })
+        let steps = steps::of(&truth, stored, rounding, limits, self.is_calibrated);
+        Expected {
+            dtype: Some(dtype),
+            steps,
+            ..Expected::new(weight.stage(), truth, Noise::Baseline(baseline))
+        }
     }
 
     fn expected(&self, item: &Item<'_>) -> Result<Expected> {
         match *item {
-            Item::Weight(weight) => self.expect(weight, self.tensor(weight.original())?),
+            Item::Weight(weight) => {
+                Ok(self.expect(weight, &(weight.load)()?, self.tensor(weight.original())?))
+            }
             Item::Missing(name) => Ok(Expected::new(item.stage(), self.tensor(name)?, Noise::Unknown)),
             Item::Setting(setting) => {
-                // Files store their numbers as f32.
-                let truth = Tensor::new(&[1], vec![self.setting(setting)?]);
-                let baseline = Noise::Baseline(truth.cast(DType::F32));
-                Ok(Expected::new(item.stage(), truth, baseline))
+                let [_, truth] = setting.tensors();
+                let baseline =
+                    if truth.dtype().is_float() { truth.cast(setting.dtype) } else { truth.clone() };
+                let expected = Expected::new(item.stage(), truth, Noise::Baseline(baseline));
+                Ok(Expected { dtype: Some(setting.dtype), ..expected })
             }
         }
     }
@@ -106,11 +105,11 @@ impl Reference for CheckpointWeights<'_> {
     fn plans(&self) -> Result<Vec<Plan>> {
         let stages = self.items().iter().map(|item| PlannedStage::alone(item.stage())).collect();
         let unjudged = self.file.weights.iter().filter(|weight| !self.can_judge(weight));
-        let unmatched = self.file.unmatched.iter().map(|(name, _)| name);
+        let untried = self.file.left_to_a_run.iter().filter(|_| !self.is_run).cloned();
         let named = |name: &String| weight_stage(name).to_string();
         let gaps = Gaps {
             uncovered: self.file.absent.iter().map(named).collect(),
-            trusted: unjudged.map(|weight| &weight.name).chain(unmatched).map(named).collect(),
+            trusted: unjudged.map(|weight| named(&weight.name)).chain(untried).collect(),
             ..Gaps::default()
         };
         Ok(vec![Plan::single(0, self.case, RequestPlan { stages, gaps, ..RequestPlan::default() })])

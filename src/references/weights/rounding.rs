@@ -15,15 +15,15 @@ pub fn rounded(tensor: &Tensor, rounding: Rounding) -> Tensor {
             let shifted = each(tensor, |value| value + offset);
             each(&shifted.cast(dtype), |value| value - offset)
         }
-        Rounding::Fp8 { mantissa_bits } => each(tensor, |value| to_mantissa(value, mantissa_bits)),
-        Rounding::Grid(grid) => by_block(tensor, grid, |_, block| {
-            let Levels { lowest, step } = Levels::of(block, grid);
-            if step > 0.0 {
-                block
-                    .iter_mut()
-                    .for_each(|value| *value = ((*value - lowest) / step).round() * step + lowest);
-            }
-        }),
+        Rounding::Fp8 { mantissa_bits, .. } => each(tensor, |value| to_mantissa(value, mantissa_bits)),
+        Rounding::Grid(grid) => by_block(tensor, grid, |_, block| round_block(block, grid)),
+    }
+}
+
+pub fn round_block(block: &mut [f64], grid: Grid) {
+    let Levels { lowest, step } = Levels::of(block, grid);
+    if step > 0.0 {
+        block.iter_mut().for_each(|value| *value = ((*value - lowest) / step).round() * step + lowest);
     }
 }
 
@@ -62,7 +62,11 @@ impl Levels {
 
 /// The tensor with its blocks running along its rows.
 pub fn along_blocks(tensor: &Tensor, grid: Grid) -> Tensor {
-    if grid.down_columns && tensor.shape().len() == 2 { tensor.permute(&[1, 0]) } else { tensor.clone() }
+    let rank = tensor.shape().len();
+    if !grid.down_columns || rank < 2 {
+        return tensor.clone();
+    }
+    tensor.permute(&(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>())
 }
 
 /// Lets `change` rewrite each block. It also gets the block's start in [`along_blocks`].

@@ -1,5 +1,7 @@
 //! ONNX Runtime, on any export of the model.
 
+pub(super) mod export;
+
 use super::artifact::{self, FileRuntime};
 use super::child::Adapter;
 use super::weights::FileKind;
