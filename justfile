@@ -23,7 +23,7 @@ parity *arguments: build
     @exec "{{ justfile_directory() }}/target/release/parity" "$@"
 
 # Lints, types and all tests
-test: lint build _browser _llama-cpp-if-possible unit-tests recorder-only
+test: lint build _browser _vulkan-if-possible _llama-cpp-if-possible unit-tests recorder-only
     pytest -n 2 --dist worksteal -rfEs
     target/release/parity gate
 
@@ -53,6 +53,12 @@ _browser:
         { [ "$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } || \
         { echo "The tests need Chromium. Install it, or set CHROMIUM to its path." >&2; exit 3; }
 
+# Without Mesa's lavapipe, the tests that run on Vulkan are skipped and say why.
+_vulkan-if-possible:
+    @ls /usr/share/vulkan/icd.d/lvp_icd* >/dev/null 2>&1 || \
+        { [ "$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq mesa-vulkan-drivers >/dev/null; } || \
+        echo "Vulkan's tests will be skipped." >&2
+
 # Install conda-forge's CPU build of llama.cpp in target/llama.cpp; needs micromamba
 llama-cpp:
     @command -v micromamba >/dev/null || \
@@ -75,6 +81,10 @@ calibrate *arguments: build
 # Honest ports of many tiny architectures; names or kinds pick some, and --seed N the weights
 sweep *arguments: build
     PYTHONPATH=python:tools python -m sweep "$@"
+
+# Judge JAX's exports and each family's graphs, operation by operation; --only PART picks a part
+sweep-operations *arguments: build
+    PYTHONPATH=python:tools python -m hlo_sweep "$@"
 
 # Score the catalogue's faults, and faults from outside it; --only PART picks a part
 selftest *arguments: build

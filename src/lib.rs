@@ -31,6 +31,8 @@ mod judge;
 #[cfg(feature = "harness")]
 mod limits;
 #[cfg(feature = "harness")]
+mod operations;
+#[cfg(feature = "harness")]
 mod plan;
 #[cfg(feature = "harness")]
 mod ports;

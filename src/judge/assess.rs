@@ -47,7 +47,7 @@ pub fn assess(actual: &Tensor, expected: &Expected, gate: Option<FixedLimit>) ->
             (Status::Pass, Some("it is empty on both sides".into()));
     } else if expected.masked_rows.as_ref().is_some_and(|rows| !rows.bytes().contains(&0)) {
         assessment.report.skip("the attention mask marks every one of its rows as padding");
-    } else if !expected.truth.dtype().is_float() {
+    } else if expected.is_exact || !expected.truth.dtype().is_float() {
         assessment.exactly(expected);
     } else {
         assessment.against_noise(expected);

@@ -22,6 +22,24 @@ pub struct Limits {
     pub highest_floor: f64,
 }
 
+/// What one StableHLO operation may add to an element, as a floor. All but the last three are in unit roundoffs.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct OperationLimits {
+    /// For an operation that rounds once.
+    rounding: f64,
+    /// For a sum of `n` terms in any order: times `sqrt(n)` and the size of its partial sums.
+    summation: f64,
+    /// For an elementary function in f32, and in a narrower type.
+    elementary: f64,
+    elementary_half: f64,
+    /// A module's results may rest on near-ties. To find them it is run with this many times each
+    /// operation's floor as noise, at most this often.
+    disturbance: f64,
+    disturbed_runs: usize,
+    /// With a larger share of an integer result decided otherwise at near-ties, it cannot be judged.
+    most_near_ties: f64,
+}
+
 #[derive(Debug)]
 pub struct Contract {
     f32: Limits,
@@ -52,6 +70,7 @@ pub struct Contract {
     flip_factor: usize,
     spare_flips: usize,
     pub shares: ShareLimits,
+    pub operations: OperationLimits,
     /// For `compare`, which has no floor: f64, f32, f16 and bf16.
     fixed: [f64; 4],
 }
@@ -82,6 +101,15 @@ pub const CONTRACT: Contract = Contract {
     flip_factor: 4,
     spare_flips: 3,
     shares: SHARES,
+    operations: OperationLimits {
+        rounding: 0.5,
+        summation: 0.35,
+        elementary: 8.0,
+        elementary_half: 1.0,
+        disturbance: 6.0,
+        disturbed_runs: 16,
+        most_near_ties: 0.25,
+    },
     fixed: [1e-9, 1e-4, 4e-3, 2e-2],
 };
 

@@ -50,6 +50,8 @@ pub trait Rerun {
 pub struct ProgramListing {
     pub stablehlo: String,
     pub compile_flags: Vec<String>,
+    /// Those of `compile_flags` that the user chose.
+    pub own_flags: Vec<String>,
     pub device: &'static str,
     /// Inputs, then weights, as the function takes them.
     pub arguments: Vec<(String, Tensor)>,

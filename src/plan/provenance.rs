@@ -60,6 +60,12 @@ pub enum PortFacts {
         /// What was changed or assumed for the runtime to run the model.
         changes: Vec<String>,
     },
+    Module {
+        name: &'static str,
+        device: &'static str,
+        flags: Vec<String>,
+        versions: Versions,
+    },
     Trace {
         name: &'static str,
         module_dtypes: BTreeMap<String, DType>,

@@ -84,6 +84,8 @@ pub struct Expected {
     pub dtype: Option<DType>,
     /// Whether the port rounds some of the stage's activations to 8 bits or fewer.
     pub is_quantised: bool,
+    /// Whether floats too must be equal, as those that an operation only moves must.
+    pub is_exact: bool,
     /// The most products that a linear layer or convolution of the stage adds up.
     pub longest_sum: usize,
     /// Whether the stage may rest on a discrete choice, such as a router's.
@@ -111,6 +113,7 @@ impl Expected {
             span: Vec::new(),
             dtype: None,
             is_quantised: false,
+            is_exact: false,
             longest_sum: 0,
             has_choices: false,
             experts: Vec::new(),

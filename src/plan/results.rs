@@ -309,6 +309,11 @@ pub struct Breach {
     pub cause: Option<Cause>,
     /// The first wrong value inside a block.
     pub part: Option<String>,
+    /// In a StableHLO module: the operation, such as `stablehlo.cosine`, and its `FILE:LINE`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operation: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     pub pattern: Vec<String>,
     pub hypotheses_tried: usize,
     pub evidence: Vec<Evidence>,

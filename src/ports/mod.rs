@@ -5,6 +5,7 @@ pub mod adapter;
 pub mod dump;
 pub mod iree;
 pub mod recorded;
+pub mod stablehlo;
 pub mod trace;
 
 use std::collections::BTreeMap;
@@ -27,12 +28,13 @@ pub struct Runtime {
 }
 
 /// The first is the default. [`trace::RUNTIME`] is chosen by `--trace`.
-pub const RUNTIMES: [&Runtime; 5] = [
+pub const RUNTIMES: [&Runtime; 6] = [
     &iree::RUNTIME,
     &adapter::mlx::RUNTIME,
     &adapter::llama::RUNTIME,
     &adapter::onnx::RUNTIME,
     &adapter::mlxcel::RUNTIME,
+    &stablehlo::RUNTIME,
 ];
 
 /// What the user asked of a runtime. One that has no use for a setting refuses it.

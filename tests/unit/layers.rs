@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 /// A folder may import from those in later rows, and from no other.
-const LAYERS: [&[&str]; 10] = [
+const LAYERS: [&[&str]; 11] = [
     &["extension"],
     &["commands", "recorder"],
     &["diagnosis"],
+    &["operations"],
     &["ports", "references", "judge", "report"],
     &["plan"],
     &["checkpoint"],

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, gates, narrow_cpu, oracle, runs
+from . import checks, comparers, engine, gates, narrow_cpu, operations, oracle, runs
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -16,7 +16,7 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "gate", "port-on-avx2", "SmolVLM", *oracle.PARTS, *FULL_SIZE]
+PARTS = ["compare", "check", "fixture", "gate", "operations", "port-on-avx2", "SmolVLM", *oracle.PARTS, *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
@@ -28,6 +28,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from runs.on_a_fixture(folder)
     elif part == "gate":
         yield from gates.rows(folder)
+    elif part == "operations":
+        yield from operations.rows(folder)
     elif part == "port-on-avx2":
         yield from narrow_cpu.rows(folder)
     elif part == "SmolVLM":

@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::commands::options::{MediaArgs, ModelArgs, OracleArgs, PortArgs, VerdictArgs, positive_number};
 use crate::error::Result;
 use crate::limits;
-use crate::ports::{Job, RUNTIMES, Runtime, adapter, iree, trace};
+use crate::ports::{Job, RUNTIMES, Runtime, adapter, iree, stablehlo, trace};
 
 fn runtime_parser() -> impl TypedValueParser<Value = &'static Runtime> {
     let named =
@@ -51,6 +51,11 @@ pub struct RunArgs {
     pub context: Option<usize>,
     #[command(flatten)]
     pub adapter: adapter::Options,
+    #[command(flatten)]
+    pub module: stablehlo::Options,
+    /// Keep each graph that a built-in port runs, with its inputs, for --port stablehlo
+    #[arg(long)]
+    pub keep_graphs: bool,
     /// Judge another port's dump: a .safetensors or .npz file, or a folder of .npy files
     #[arg(long, conflicts_with_all = ["cases", "fault", "golden", "golden_dir", "port", "slots", "context", "iree_flags", "device"], value_name = "PATH")]
     pub trace: Option<PathBuf>,
@@ -100,6 +105,7 @@ impl RunArgs {
     }
 
     pub fn job<'a>(&'a self, open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>) -> Result<Job<'a>> {
+        self.module.check(self.runtime())?;
         self.adapter.check(self.runtime())?;
         Ok(Job {
             open_checkpoint,

@@ -3,6 +3,7 @@
 mod args;
 mod guide;
 mod reference;
+mod stablehlo;
 
 use std::cell::Cell;
 
@@ -18,6 +19,7 @@ use crate::error::{Result, refuse};
 use crate::files::folders;
 use crate::host::stopwatch::Stopwatch;
 use crate::judge::{self, FixedLimit, Judged, Settings};
+use crate::operations::{self, KeepingGraphs};
 use crate::plan::provenance::Provenance;
 use crate::plan::{Breach, Case, Event, Events, Naming, Report, Tolerance, Verdict};
 use crate::ports::iree::fixture::{self, DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
@@ -32,6 +34,9 @@ const USUAL_GATE: Tolerance = Tolerance { atol: 0.02, rtol: 0.02 };
 pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     let stopwatch = Stopwatch::start();
     args.verdict.out.as_deref().map(folders::refuse_occupied).transpose()?;
+    if args.runtime().name == crate::ports::stablehlo::RUNTIME.name {
+        return stablehlo::run(args, context, &stopwatch);
+    }
     if args.golden && args.port_args.dtype() != DType::F32 {
         refuse!(
             "goldens are f32. Leave out --golden to judge {} against the live oracle.",
@@ -113,11 +118,18 @@ impl Run<'_> {
         candidate.consult(self)?;
         let Started { mut port, naming } =
             candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?;
+        if args.keep_graphs {
+            port = Box::new(KeepingGraphs::new(port, &reporter.folder));
+        }
         let opened = self.open_reference(&naming)?;
 
         let diagnosis =
             Diagnosis { folder: &reporter.folder, events: reporter, seconds: args.diagnosis_seconds };
-        let explain = |judged: &Judged<'_>, breach: &mut Breach| diagnosis.explain(judged, breach);
+        let explain = |judged: &Judged<'_>, breach: &mut Breach| {
+            diagnosis.explain(judged, breach)?;
+            operations::name_operation(judged, &reporter.folder, args.diagnosis_seconds, reporter, breach);
+            Ok(())
+        };
         let scored = context.is_scored.then_some(FixedLimit { tolerance: USUAL_GATE, enforced: false });
         let settings = args.verdict.settings(reporter);
         let settings = Settings {

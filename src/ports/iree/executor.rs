@@ -74,6 +74,7 @@ fn converted(weight: &Tensor, dtype: DType) -> Tensor {
 
 impl<'m> Executor<'m> {
     pub fn new(model: &'m Model, target: Target, on_compile: Box<dyn Fn(&str) + 'm>) -> Result<Self> {
+        target.check_dtype(model.dtype)?;
         let device = Device::open(target.device)?;
         let (variants, programs, weights) = Default::default();
         Ok(Self {
@@ -221,6 +222,7 @@ impl Rerun for Rows<'_> {
         Ok(ProgramListing {
             stablehlo: module.text.clone(),
             compile_flags: target.flags(),
+            own_flags: target.extra_flags.clone(),
             device: target.device.name(),
             arguments: arguments.collect::<Result<_>>()?,
             outputs: module.outputs.clone(),

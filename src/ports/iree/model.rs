@@ -48,8 +48,8 @@ impl Model {
 
     /// What the device holds a weight in. Widening as it is read costs little and saves memory.
     /// Rounding costs more, so that is done once.
-    fn held_dtype(&self, weight: &str, dtype: DType) -> DType {
-        if dtype == DType::F32 { self.weights.get(weight).dtype() } else { dtype }
+    fn held_dtype(&self, weight: &str, dtype: DType, target: &Target) -> DType {
+        if dtype == DType::F32 && target.widens_weights() { self.weights.get(weight).dtype() } else { dtype }
     }
 
     pub(super) fn graph(
@@ -62,7 +62,7 @@ impl Model {
         stage.graph(
             &self.spec,
             dtype,
-            &|name| self.held_dtype(name, dtype),
+            &|name| self.held_dtype(name, dtype, target),
             target.kernels(dtype),
             with_parts,
         )
@@ -71,7 +71,7 @@ impl Model {
     /// The artifact identity of the whole model, buckets aside: the full spec, the static limits,
     /// every graph at its smallest size, and the toolchain.
     pub fn identity(&self, target: &Target) -> Result<String> {
-        let held_dtype = |name: &str| self.held_dtype(name, self.dtype);
+        let held_dtype = |name: &str| self.held_dtype(name, self.dtype, target);
         let graphs = self.spec.smallest_graphs(self.dtype, &held_dtype, target.kernels(self.dtype))?;
         let graphs: String = graphs.into_iter().map(|(_, module)| module.text).collect();
         let spec = format!(

@@ -18,6 +18,7 @@ pub enum DeviceKind {
     LocalTask,
     LocalSync,
     Cuda,
+    Vulkan,
 }
 
 impl DeviceKind {
@@ -26,6 +27,7 @@ impl DeviceKind {
             Self::LocalTask => "local-task",
             Self::LocalSync => "local-sync",
             Self::Cuda => "cuda",
+            Self::Vulkan => "vulkan",
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What a graph is compiled for: the device, the compiler's flags, and the kernels that those give.
 
 use super::{DeviceKind, IREE_VERSION};
+use crate::error::{Result, refuse};
 use crate::files::digest;
 use crate::host;
 use crate::ports::iree::blocks::Kernels;
@@ -14,6 +15,10 @@ pub(super) const DATA_TILING: &str = "--iree-global-opt-data-tiling";
 const CACHE_BLOCKING: &str = "--iree-llvmcpu-matmul-tile-bytes=4194304";
 const HOST_CPU: &str = "--iree-llvmcpu-target-cpu=host";
 const CPU_FEATURES: &str = "--iree-llvmcpu-target-cpu-features";
+const VULKAN_TARGET: &str = "--iree-vulkan-target";
+/// IREE's default GPU has 32-bit types only. A program asks the device for f16 only if it uses it.
+const VULKAN_F16: &str = "--iree-vulkan-target-features=spirv:v1.6,cap:Shader,cap:Float16,cap:Int16,\
+                          cap:StorageBuffer16BitAccess,ext:SPV_KHR_16bit_storage";
 
 /// An instruction set, as Linux and as LLVM name it.
 struct Feature {
@@ -41,22 +46,52 @@ fn name_of(flag: &str) -> &str {
 }
 
 impl Target {
+    /// For the built-in ports, whose graphs are written for these.
     pub fn flags(&self) -> Vec<String> {
+        self.flags_with(&[DATA_TILING, CACHE_BLOCKING])
+    }
+
+    /// For someone else's module: only what names the device, and their own.
+    pub fn untuned_flags(&self) -> Vec<String> {
+        self.flags_with(&[])
+    }
+
+    fn flags_with(&self, for_cpu: &[&'static str]) -> Vec<String> {
         let mut flags = vec!["--iree-input-type=stablehlo"];
         match self.device {
             DeviceKind::Cuda => flags.push("--iree-hal-target-device=cuda"),
-            DeviceKind::LocalTask | DeviceKind::LocalSync => flags.extend([
-                "--iree-hal-target-device=local",
-                "--iree-hal-local-target-device-backends=llvm-cpu",
-                HOST_CPU,
-                DATA_TILING,
-                CACHE_BLOCKING,
-            ]),
+            DeviceKind::Vulkan => {
+                flags.push("--iree-hal-target-device=vulkan");
+                flags.extend((!self.is_given(VULKAN_TARGET)).then_some(VULKAN_F16));
+            }
+            DeviceKind::LocalTask | DeviceKind::LocalSync => {
+                let backend = "--iree-hal-local-target-device-backends=llvm-cpu";
+                flags.extend(["--iree-hal-target-device=local", backend, HOST_CPU]);
+                flags.extend(for_cpu);
+            }
         }
-        let is_given = |flag: &str| self.extra_flags.iter().any(|extra| name_of(extra) == name_of(flag));
         // The compiler refuses a list of features beside the host's own.
-        flags.retain(|&flag| !(is_given(flag) || flag == HOST_CPU && is_given(CPU_FEATURES)));
+        flags.retain(|&flag| !(self.is_given(flag) || flag == HOST_CPU && self.is_given(CPU_FEATURES)));
         flags.into_iter().map(str::to_owned).chain(self.extra_flags.iter().cloned()).collect()
+    }
+
+    fn is_given(&self, flag: &str) -> bool {
+        self.extra_flags.iter().any(|extra| name_of(extra) == name_of(flag))
+    }
+
+    /// Whether it widens a 16-bit weight as it reads it. IREE's SPIR-V back end cannot, for bf16.
+    pub fn widens_weights(&self) -> bool {
+        self.device != DeviceKind::Vulkan
+    }
+
+    /// A GPU that is given by name may have bf16, and then the compiler has the last word.
+    pub fn check_dtype(&self, dtype: DType) -> Result<()> {
+        if self.device == DeviceKind::Vulkan && dtype == DType::Bf16 && !self.is_given(VULKAN_TARGET) {
+            refuse!(
+                "IREE cannot compile bf16 for vulkan. Give --dtype f32 or f16, or choose another --device."
+            );
+        }
+        Ok(())
     }
 
     /// A CPU that is given by name alone counts as having none: that can be slower, never wrong.
@@ -84,9 +119,10 @@ impl Target {
             rows: if self.has(&WIDE_VECTORS) { 16 } else { 8 },
             columns: if reads_pairs { 2 } else { 1 },
         };
+        let is_cpu = matches!(self.device, DeviceKind::LocalTask | DeviceKind::LocalSync);
         Kernels {
             weight_tile: self.flags().iter().any(|flag| flag == DATA_TILING).then_some(tile),
-            multiplies_in_f32: !has_instructions && self.device != DeviceKind::Cuda,
+            multiplies_in_f32: !has_instructions && is_cpu,
         }
     }
 

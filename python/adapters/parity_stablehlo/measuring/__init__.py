@@ -1,0 +1,1 @@
+"""Puts the device's tensors beside the reference's. The core says whether they are near enough."""
