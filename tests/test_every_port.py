@@ -33,6 +33,12 @@ def mlx(fixtures, model, source):
     return Run(model, ("--port", "mlx", "--prompt", "Hi"))
 
 
+def mlx_lm(fixtures, model, source):
+    path = fixtures("tmp_path") / "mlx"
+    pytest.importorskip("mlx_lm").convert(str(source), str(path), quantize=True, q_bits=8, q_group_size=32)
+    return Run(model, ("--port", "mlx-lm", "--artifact", path), path / "model.safetensors")
+
+
 def trace(fixtures, model, source):
     import parity
 
@@ -63,6 +69,7 @@ def mlxcel(fixtures, model, source):
 PORTS = {
     "iree": (iree, "youtu_vl", None),
     "mlx": (mlx, "youtu_vl", None),
+    "mlx-lm": (mlx_lm, "llama", "weights.model.layers.1.mlp.gate_proj.weight"),
     "trace": (trace, "llama", "model.layers.1"),
     "llama.cpp": (llama_cpp, "llama", "weights.model.layers.1.mlp.gate_proj.weight"),
     "onnx": (onnx, "llama", "weights.model.layers.1.mlp.gate_proj.weight"),

@@ -18,6 +18,7 @@ mod report;
 mod run;
 mod selftest;
 pub mod serve;
+mod twin;
 mod weights;
 
 use std::ffi::OsString;
@@ -71,6 +72,9 @@ enum Command {
     /// Write a seeded checkpoint in a family's published layout
     #[command(after_help = "Example:\n  parity fixture --family youtu_vl --geometry youtu-vl-4b --out big")]
     Fixture(fixture::FixtureArgs),
+    /// Write a small checkpoint with a model's own settings and seeded weights
+    #[command(after_help = "Example:\n  parity twin --model Qwen/Qwen3-235B-A22B --out twin")]
+    Twin(twin::TwinArgs),
     /// List the families, what each supports, and on what evidence
     #[command(after_help = "Example:\n  parity families --json")]
     Families(listings::JsonArgs),
@@ -158,6 +162,7 @@ fn execute(arguments: Vec<OsString>) -> Result<Outcome> {
         Command::Doctor => Ok(doctor::run()),
         Command::Capture(args) => capture::run(&args).map(done),
         Command::Fixture(args) => fixture::run(&args).map(done),
+        Command::Twin(args) => twin::run(&args).map(done),
         Command::Pin(args) => pin::run(&args).map(done),
         Command::Golden(command) => golden::run(&command).map(done),
         Command::Families(args) => listings::families(&args).map(done),

@@ -31,6 +31,7 @@ pub struct Runtime {
 pub const RUNTIMES: [&Runtime; 6] = [
     &iree::RUNTIME,
     &adapter::mlx::RUNTIME,
+    &adapter::mlx_lm::RUNTIME,
     &adapter::llama::RUNTIME,
     &adapter::onnx::RUNTIME,
     &adapter::mlxcel::RUNTIME,

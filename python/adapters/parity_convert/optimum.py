@@ -17,7 +17,7 @@ try:
 except ImportError as error:
     raise RuntimeFailedError(
         f"{error}. optimum-onnx needs an older transformers than parity does, so install it with torch "
-        "in an environment of its own, and set OPTIMUM_PYTHON to that environment's python."
+        "in an environment of its own, and give that environment's python as --converter-python."
     ) from error
 
 # By how a class's name ends.

@@ -16,6 +16,8 @@ DEPTH = 6
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth")
 # They stand for a type that has a name of its own.
 _OTHER_NAMES = ("gpt-sw3",)
+# Their tower is timm's, and has no smaller size. Their decoder has a type of its own.
+_FIXED_TOWERS = ("gemma3n",)
 _ROPE_AT_THE_ROOT = ("rope_theta", "partial_rotary_factor")
 
 
@@ -31,7 +33,7 @@ def architectures() -> dict[str, Architecture]:
     causal, seeing = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     by_kind = {
         "multimodal": seeing,
-        "decoder": {name: seeing.get(name, causal[name]) for name in causal},
+        "decoder": {name: seeing.get(name, causal[name]) for name in causal if name not in _FIXED_TOWERS},
         "encoder": {name: auto.MODEL_MAPPING_NAMES.get(name) for name in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES},
         "pair": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     }

@@ -100,10 +100,10 @@ def _write(published: Settings, out: Path, record: Settings) -> None:
     (out / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def twin_of_model(folder: Path, label: str, out: Path, *, width: int, seed: int = 0) -> None:
+def twin_of_model(folder: Path, label: str, out: Path, *, width: int, seed: int = 0, **settings: Any) -> None:
     """`folder` has the model's settings, as plain UTF-8, and nothing else."""
     published = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    _write(published, out, {"of": label, "width": width, "seed": seed})
+    _write(published | settings, out, {"of": label, "width": width, "seed": seed})
     for file in folder.iterdir():
         if file.name != "config.json":
             shutil.copyfile(file, out / file.name)

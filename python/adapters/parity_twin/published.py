@@ -47,6 +47,7 @@ PUBLISHED: dict[str, Settings] = {
     "bloom": {"hidden_size": 1024},
     "cohere2": _GROUPED | {"sliding_window_pattern": 4, "rotary_pct": 1.0},
     "dbrx": {
+        "rope_theta": 5e5,
         "attn_config": {"clip_qkv": 8.0, "kv_n_heads": 8, "rope_theta": 5e5},
         "ffn_config": {"ffn_hidden_size": 3584, "moe_num_experts": 16, "moe_top_k": 4},
     },

@@ -108,7 +108,9 @@ def _attention(section: _Section, hidden: int) -> float:
         return 1
     section.set(_HEAD_COUNTS, HEADS)
     section.set(_KV_HEAD_COUNTS, lambda count: HEADS if count >= heads else min(count, HEADS // 2))
-    section.cap(["index_n_heads", "o_groups"], HEADS)
+    section.cap(["o_groups"], HEADS)
+    # An indexer sums its heads' rectified scores. With few heads, many sums would tie at 0.
+    section.cap(["index_n_heads"], 8 * HEADS)
     section.set(["index_head_dim"], share)
     head = section.first(_HEAD_WIDTHS) or hidden // heads
     if (rotated := section.first(["qk_rope_head_dim"])) and "qk_nope_head_dim" in section.old:

@@ -30,4 +30,6 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     settings: dict[str, object] = {f"{role}_token": token for role, token in SPECIAL.items()}
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", _MARK: True}
+    # A model that also sees pictures then takes text without its image processor.
+    settings |= {"processor_class": settings["tokenizer_class"]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")

@@ -5,8 +5,10 @@ mod artifact;
 mod child;
 pub mod llama;
 pub mod mlx;
+pub mod mlx_lm;
 pub mod mlxcel;
 pub mod onnx;
+pub mod twin;
 pub mod weights;
 
 use std::path::PathBuf;
@@ -19,7 +21,7 @@ use crate::error::{Result, refuse};
 
 #[derive(Args, Clone, Debug, Default, Serialize)]
 pub struct Options {
-    /// What the port runs: a GGUF file, an ONNX file, or the folder of an mlxcel capture
+    /// What the port runs: a GGUF file, an ONNX file, a folder from mlx_lm.convert, or an mlxcel capture
     #[arg(long, value_name = "PATH")]
     pub artifact: Option<PathBuf>,
     /// llama.cpp's projector file, which holds the vision tower
@@ -36,7 +38,8 @@ pub struct Options {
 impl Options {
     /// Refuses the flags that `runtime` has no use for.
     pub fn check(&self, runtime: &Runtime) -> Result<()> {
-        let runs_a_file = [llama::RUNTIME.name, onnx::RUNTIME.name, mlxcel::RUNTIME.name];
+        let runs_a_file =
+            [llama::RUNTIME.name, onnx::RUNTIME.name, mlx_lm::RUNTIME.name, mlxcel::RUNTIME.name];
         if self.artifact.is_some() && !runs_a_file.contains(&runtime.name) {
             refuse!(
                 "--artifact needs the runtime that it is for. Give --port, with one of: {}.",
