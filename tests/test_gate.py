@@ -17,8 +17,13 @@ SOUND = '[[run]]\nfamilies = ["llama", "qwen2"]\ngolden = true\ncases = ["text_o
 FAULTY = '[[run]]\nname = "bug"\nfamilies = ["llama"]\ngolden = true\ncases = ["text_only"]\nfault = "tied-head"\n'
 
 
-def known(stage, run="bug-*"):
-    return f'[[known_breach]]\nrun = "{run}"\nstage = "{stage}"\nreason = "upstream ties it"\n'
+def known(stage, run="bug-*", bound="at_most = 1e9\n"):
+    return f'[[known_breach]]\nrun = "{run}"\nstage = "{stage}"\nreason = "upstream ties it"\n{bound}'
+
+
+def line_to_add(result):
+    assert (result.code, "INCOMPLETE" in result.stdout) == (2, True), result
+    return re.search(r"`(at_most = .*?)`", result.stdout)[1] + "\n"
 
 
 @pytest.fixture
@@ -76,6 +81,45 @@ def test_what_a_known_breach_leaves_unjudged_must_be_known_too(parity, gate):
     assert gate(positions + known("*")).code == 0
 
 
+def test_a_known_breach_needs_a_bound_and_excuses_nothing_larger(parity, gate):
+    unbounded = gate(FAULTY + known("*logits", bound=""))
+    assert parity("report", unbounded.out).code == 2
+    assert gate(FAULTY + known("*logits", bound=line_to_add(unbounded))).code == 0
+
+    grown = gate(FAULTY + known("*logits", bound="at_most = 1000"))
+    assert (grown.code, states(grown.out)) == (1, {"bug-llama-golden": "FAIL"})
+    assert "accepts at most 1000" in grown.stdout
+    assert parity("report", grown.out).code == 1
+    # The most specific entry decides, whichever is the wider.
+    assert gate(FAULTY + known("*") + known("decode.1.logits", bound="at_most = 1000")).code == 1
+    assert gate(FAULTY + known("*", bound="at_most = 1000\n") + known("*logits")).code == 0
+
+
+def test_a_breach_without_floors_is_bounded_by_its_wrong_elements_or_not_at_all(parity, gate):
+    def run(fault, family):
+        return FAULTY.replace("tied-head", fault).replace("llama", family).replace("text_only", "wide_image")
+
+    unjudged, positions = known("*", bound=""), run("position-routing", "qwen2_vl")
+    count = int(line_to_add(gate(positions + known("position_ids", bound="") + unjudged)).split()[-1])
+    for bound, code in ((count, 0), (count - 1, 1)):
+        assert gate(positions + unjudged + known("position_ids", bound=f"at_most = {bound}")).code == code
+
+    misshapen = run("placeholder-count", "smolvlm")
+    assert line_to_add(gate(misshapen + unjudged)) == "at_most = inf\n"
+    assert gate(misshapen + known("*")).code == 1
+    excused = gate(misshapen + known("*", bound="at_most = inf"))
+    assert (excused.code, parity("report", excused.out).code) == (0, 0)
+
+
+def test_a_known_breach_with_a_cause_excuses_no_other(gate):
+    live = FAULTY.replace("golden = true", 'geometry = "shallow"\nmax_new_tokens = 1')
+    assert gate(live + known("logits") + 'cause = "tied-head"').code == 0
+    other = gate(live + known("logits") + 'cause = "activation"')
+    assert (other.code, "not confirmed as `activation`" in other.stdout) == (1, True), other
+    unsought = gate(FAULTY + known("*logits") + 'cause = "tied-head"')
+    assert (unsought.code, "Remove `cause`" in unsought.stdout) == (2, True), unsought
+
+
 def test_known_stale_and_refused_are_states_of_their_own_in_every_file(parity, gate):
     absent = '[[run]]\nmodels = ["./absent"]\n'
     result = gate(SOUND + FAULTY + absent + known("*logits") + known("logits", "qwen2-*"))
@@ -116,6 +160,8 @@ def test_junit_has_what_jenkins_schema_allows_and_time_throughout(gate):
         (SOUND.replace("qwen2", "qwn2"), "Did you mean `qwen2`?"),
         (SOUND + 'dtypes = ["f8"]', "f32, bf16 and f16"),
         (SOUND + known("logits", "lama-golden"), "Did you mean `llama-golden`?"),
+        (SOUND + known("logits", "*", "at_most = nan"), "line 9: `at_most` must be above 0"),
+        (SOUND + known("logits", "*", 'at_most = "many"'), "line 9: `at_most` must be a number"),
         (SOUND + SOUND, "both called"),
         ("schema = 2\nfuture = 1", "Upgrade"),
         ("", "check nothing"),
@@ -128,9 +174,11 @@ def test_a_bad_file_is_refused_before_any_run(gate, config, words):
 
 
 def test_each_key_reaches_the_run_as_its_flag(gate):
-    keys = "require_coverage = true\nno_below_floor = true\ndiagnosis_seconds = 7\n"
+    keys = "require_coverage = true\nno_below_floor = true\ndiagnosis_seconds = 7\nreproducer_weights = true\n"
     report = json.loads((gate(FAULTY + keys).out / "runs/bug-llama-golden/report.json").read_text())
-    assert {"--require-coverage", "--no-below-floor", "--diagnosis-seconds=7"} <= set(report["command"].split())
+    assert {"--require-coverage", "--no-below-floor", "--diagnosis-seconds=7", "--reproducer-weights"} <= set(
+        report["command"].split()
+    )
 
     # The command line's own parser takes the others, and only then is the model found missing.
     absent = '[[run]]\nname = "{}"\nmodels = ["./absent"]\nprompt = "Hi"\n{}\n'
@@ -193,7 +241,7 @@ def test_a_stray_run_changes_no_gates_verdict_and_gates_are_indexed_apart(parity
 
 def test_parts_that_saw_different_things_are_refused(parity, gate, checkpoint, tmp_path):
     model = checkpoint("llama")
-    run = '[[run]]\nname = "{}"\nmodels = ["{}"]\ntraces = ["trace.safetensors"]\n'
+    run = '[[run]]\nname = "{}"\nmodels = ["{}"]\ntraces = ["trace.safetensors"]\npartial = true\n'
     config = run.format("a", "model") + run.format("b", "./model/")
 
     def merged_with_a_new_second_part():
@@ -235,7 +283,7 @@ def test_an_interrupted_gate_links_the_run_that_it_stopped_in(parity, tmp_path, 
 def test_a_baseline_shows_each_stages_change_and_traces_count_from_the_file(parity, gate, tmp_path):
     parity("capture", *shallow("llama"), "--prompt", "Hi", "--out", "ci/données.safetensors")
     (tmp_path / "ci/gate.toml").write_text(
-        '[[run]]\nfamilies = ["llama"]\ngeometry = "shallow"\ntraces = ["donne\u0301es.safetensors"]'
+        '[[run]]\nfamilies = ["llama"]\ngeometry = "shallow"\npartial = true\ntraces = ["donne\u0301es.safetensors"]'
     )
     assert parity("gate", "--config", "ci/gate.toml").code == 0
 

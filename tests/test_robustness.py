@@ -3,28 +3,41 @@
 import json
 import os
 import resource
+import select
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import forked
-from helpers import BINARY, PICTURES, assert_passes, assert_refused, png, save_texture, shallow, stages, wait_for
+from helpers import (
+    BINARY,
+    PICTURES,
+    assert_passes,
+    assert_refused,
+    edit_json,
+    png,
+    save_texture,
+    shallow,
+    stages,
+    wait_for,
+)
 
 QUICK = ("run", *shallow("llama"), "--case", "text_only", "--max-new-tokens", 1)
 GOLDEN = ("run", "--family", "llama", "--golden", "--case", "text_only", "--max-new-tokens", 1)
 
 
-def hang_in_the_second_layer():
+def hang_in_the_second_layer(is_time=lambda: True):
     """Makes the oracle sleep in Python for good, so that only a signal can end the run."""
     from transformers.models.llama.modeling_llama import LlamaAttention
 
     forward = LlamaAttention.forward
 
     def hanging(self, *args, **kwargs):
-        if self.layer_idx == 1:
+        if self.layer_idx == 1 and is_time():
             open("hanging", "w").close()
             time.sleep(3600)
         return forward(self, *args, **kwargs)
@@ -139,6 +152,119 @@ def test_past_a_limit_the_refusal_needs_little_memory_and_time(tmp_path, checkpo
     with open(checkpoint("qwen2_vl") / "config.json", "r+b") as config:
         config.truncate(1 << 32)
     assert "the limit is" in refusal("floor", "--model", "model")
+
+
+def cap_memory_at_3_gb():
+    resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"intermediate_size": 2**24 + 1}, "intermediate_size is 16777217: it must be from 1 to 16777216"),
+        ({"text_config": {"n_layer": 1025}}, "text_config.n_layer is 1025: it must be from 1 to 1024"),
+        ({"intermediate_size": 2**24}, "is [64, 176], and config.json makes it [64, 16777216]"),
+        ({"rms_norm_eps": "1e-5"}, 'config.json: rms_norm_eps is "1e-5": that is a number typed as text'),
+        ({"rope_scaling": {"long_factor": [1, " 2.5"]}}, "rope_scaling.long_factor is"),
+        ({"tie_word_embeddings": "False"}, "Write false, without quotes"),
+    ],
+)
+def test_a_config_is_held_to_its_types_and_limits_without_a_built_in_port(parity, stored, settings, words):
+    (stored / "parity.lock").unlink()
+    text = {"transformers_version": "4.5", "id2label": {"0": "1"}, "label2id": {"1": 0}}
+    edit_json(stored / "model/config.json", lambda config: config.update(text | settings))
+    for command in (("run", "--trace", "trace.safetensors"), ("capture", "--prompt", "Hi", "--out", "new.safetensors")):
+        assert_refused(parity(*command, "--model", "model", before=cap_memory_at_3_gb), words)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        ('{"top_k": 5,}', "invalid JSON"),
+        ("", "invalid JSON"),
+        ("[]", "not a JSON object"),
+        ('{"repetition_penalty": "1.1"}', "typed as text"),
+        ('{"repetition_penalty": 0}', "positive"),
+        ('{"eos_token_id": "</s>"}', "a token's id"),
+    ],
+)
+def test_an_invalid_generation_config_is_refused_on_every_path(parity, stored, contents, words):
+    (stored / "model/generation_config.json").write_text(contents)
+    for command in (
+        ("run", "--trace", "trace.safetensors"),
+        ("run", "--prompt", "Hi"),
+        ("capture", "--suite", "--out", "suite"),
+        ("weights", "model/model.safetensors"),
+        ("generate", "--prompt", "Hi", "--unqualified"),
+    ):
+        assert_refused(parity(*command, "--model", "model"), "generation_config.json", words)
+
+
+def test_traces_and_captures_are_held_to_the_limit_on_tokens(parity, stored):
+    def refusal(*words):
+        assert_refused(parity(*words, "--model", "model", before=cap_memory_at_3_gb), "the limit is 32768")
+
+    for lengths in ([32769], [20000, 12000, 769]):
+        ids = {f"step.{at}.input.input_ids": np.ones((1, count), np.int64) for at, count in enumerate(lengths)}
+        np.savez(stored / "long.npz", **ids, **{"step.0.output.logits": np.full((1, 1, 512), 0.1, np.float32)})
+        refusal("run", "--trace", "long.npz")
+    refusal("capture", "--prompt", "7" * 40000, "--out", "long.safetensors")
+    refusal("capture", "--prompt", "7" * 40000, "--suite", "--out", "suite")
+    refusal("capture", "--prompt", "Hi", "--max-new-tokens", 32768, "--out", "long.safetensors")
+
+
+def with_a_stuck_adapter(folder):
+    """Its Python is a script that starts a process of its own, and both hold the pipe `alive` open."""
+    os.mkfifo(folder / "alive")
+    (folder / "python").write_text("#!/bin/sh\nexec 3>alive\nsleep 600 >/dev/null 2>&1 &\necho $$ >&3\nwait\n")
+    (folder / "python").chmod(0o755)
+    words = ("weights", "--model", "model", "model/model.safetensors", "--out", "out")
+    running = forked.Running(*words, cwd=folder, env={"PARITY_PYTHON": str(folder / "python")})
+    alive = (folder / "alive").open()
+    return running, int(alive.readline()), alive
+
+
+def is_closed_by_all(pipe):
+    with pipe:
+        return bool(select.select([pipe], [], [], 60)[0]) and pipe.read() == ""
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
+def test_an_adapter_and_its_own_children_end_with_parity(stored, sent):
+    running, adapter, alive = with_a_stuck_adapter(stored)
+    os.kill(adapter, signal.SIGSTOP)
+    os.kill(running.process.pid, sent)
+    assert "error" not in running.wait(60).stderr
+    assert is_closed_by_all(alive)
+
+
+def test_a_killed_adapter_is_said_to_be_killed(stored):
+    running, adapter, alive = with_a_stuck_adapter(stored)
+    os.kill(adapter, signal.SIGKILL)
+    assert_refused(running.wait(60), "killed by signal 9", "memory", code=3)
+    assert is_closed_by_all(alive)
+
+
+def limit_files_to_100_kb():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def test_a_full_scratch_disk_is_not_blamed_on_the_input(parity, stored):
+    result = parity("weights", "--model", "model", "model/model.safetensors", before=limit_files_to_100_kb)
+    assert_refused(result, "scratch", "XDG_CACHE_HOME", code=3)
+
+
+def test_an_interruption_leaves_no_draft(stored):
+    before = set(stored.iterdir())
+    words = ("capture", "--model", "model", "--suite", "--out", "suite")
+    running = forked.Running(*words, cwd=stored, before=hang_once_there_is_a_draft)
+    wait_for((stored / "hanging").exists)
+    os.kill(running.process.pid, signal.SIGINT)
+    assert (running.wait(60).code, set(stored.iterdir()) - before) == (130, {stored / "hanging"})
+
+
+def hang_once_there_is_a_draft():
+    hang_in_the_second_layer(lambda: any(Path().glob(".draft-*")))
 
 
 def test_a_missing_device_is_exit_3_and_another_gives_the_same_verdict(parity):

@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers
 
-from helpers import ROOT, wait_for
+from helpers import ROOT, assert_refused, wait_for
 from test_serve import Server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -100,6 +100,47 @@ def test_end_tokens_penalties_and_least_lengths_are_those_of_transformers(server
         assert answer(server, max_tokens=40, **ours) == (text, "length" if len(tokens) == 40 else "stop", len(tokens))
         texts.add(text)
     assert len(texts) == 5
+
+
+def test_the_checkpoints_own_rules_choose_the_tokens_as_in_transformers(parity, stored):
+    reference = Reference(stored / "model")
+    plain = reference.tokens(24)
+    answers = {tuple(plain)}
+    for settings in [
+        {"suppress_tokens": [plain[2]], "begin_suppress_tokens": [plain[0]]},
+        {"bad_words_ids": [plain[1:3], [reference.end_token]]},
+        {"repetition_penalty": 0.3, "no_repeat_ngram_size": 2},
+        {"eos_token_id": plain[1], "min_length": reference.prompt_length + 4},
+        {"repetition_penalty": 0.3},
+    ]:
+        (stored / "model/generation_config.json").write_text(
+            json.dumps({"eos_token_id": reference.end_token} | settings)
+        )
+        done = parity(
+            "generate", "--model", "model", "--prompt", "Hi", "--max-new-tokens", 24, "--unqualified", "--json"
+        )
+        expected = reference.tokens(24, **settings)
+        assert json.loads(done.stdout)["tokens"] == expected, settings
+        answers.add(tuple(expected))
+    assert len(answers) == 6
+
+    with serving(reference) as server:
+        assert answer(server, max_tokens=24)[0] == reference.text(expected)
+        assert answer(server, max_tokens=24, repetition_penalty=1)[0] == reference.text(plain)
+    (stored / "model/generation_config.json").write_text('{"forced_bos_token_id": 3}')
+    assert_refused(parity("generate", "--model", "model", "--prompt", "Hi", "--unqualified"), "forced_bos_token_id")
+
+
+def test_a_turns_tool_calls_are_refused_by_name(server):
+    def ask(**turn):
+        messages = [*HI, {"role": "assistant", "content": None} | turn, *HI]
+        return server.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+
+    assert ask(tool_calls=[], function_call=None).status_code == 200
+    call = {"name": "look", "arguments": "{}"}
+    for key, value in (("tool_calls", [{"id": "a", "type": "function", "function": call}]), ("function_call", call)):
+        refused = ask(**{key: value})
+        assert (refused.status_code, key in refused.text) == (400, True)
 
 
 def test_logprobs_are_those_of_transformers(server, reference):

@@ -130,7 +130,7 @@ def test_one_changed_layer_fails_there_and_nowhere_else_with_its_cause(judge, sh
     assert (list(stages(result, "fail")), stages(result, "not_run")) == (["model.layers.1"], {})
     assert (first["cause"]["name"], first["cause"]["confirmed"]) == (fault, True), result
     assert "model.layers.1.self_attn" in first["dump_next"]
-    assert "model.layers.1.mlp.up_proj.weight" in load_file(result.out / "reproducer/weights.safetensors")
+    assert "model.layers.1.mlp.up_proj.weight" in (result.out / "reproducer/weights.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -85,12 +85,16 @@ impl Section {
 
     /// The nested object, which is empty when absent.
     pub fn section(&self, key: &str) -> Result<Self> {
-        Ok(Self {
+        Ok(self.nested(key, self.or(key, Map::new())?))
+    }
+
+    pub(super) fn nested(&self, key: &str, values: Map<String, Value>) -> Self {
+        Self {
             place: format!("{}{key}.", self.place),
-            values: self.or(key, Map::new())?,
+            values,
             path: format!("{}{key}.", self.path),
             defaulted: self.defaulted.clone(),
-        })
+        }
     }
 
     /// Fills the sizes that the file leaves out, as its transformers class does, and keeps them for

@@ -2,9 +2,11 @@
 //! so a quirk of the files is mended once; what the values mean is for each of them to decide.
 
 mod config;
+mod generation;
 mod hub;
 mod shards;
 mod text_config;
+mod values;
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::symlink;
@@ -12,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use config::Section;
+pub use generation::Generation;
 pub use hub::Needs;
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -24,6 +27,10 @@ use crate::files::{self, digest, folders, text};
 
 /// Besides weights, the files that can change a result.
 const SETTINGS_SUFFIXES: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".py", ".tiktoken"];
+
+/// Besides `config.json`, the files whose values reach the arithmetic.
+const FILES_OF_VALUES: [&str; 4] =
+    [generation::FILE, "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
 
 /// Classes that published checkpoints name, and that transformers has since merged into others.
 const RENAMED_CLASSES: [(&str, &str); 1] = [("Qwen2_5_VLImageProcessor", "Qwen2VLImageProcessor")];
@@ -67,7 +74,7 @@ fn watch_settings(folder: &Path) -> Result<Vec<Watch>> {
 }
 
 impl Checkpoint {
-    /// Reads `config.json` and no weights.
+    /// Reads and checks the settings, and no weights.
     pub fn open(folder: &Path, label: &str) -> Result<Self> {
         let path = folder.join("config.json");
         if !path.exists() {
@@ -78,6 +85,8 @@ impl Checkpoint {
         }
         let watches = watch_settings(folder)?;
         let as_written = Section::new(path.display(), text::read_json(&path)?)?;
+        values::refuse_quoted(&as_written)?;
+        values::refuse_oversized(&as_written)?;
         let mended_config = text_config::merged(&as_written)?;
         let config =
             mended_config.clone().map_or(Ok(as_written), |mended| Section::new(path.display(), mended))?;
@@ -85,7 +94,7 @@ impl Checkpoint {
         let in_hub_cache = folder.parent().is_some_and(|parent| parent.ends_with("snapshots"));
         let revision =
             folder.file_name().filter(|_| in_hub_cache).map(|name| name.to_string_lossy().into_owned());
-        Ok(Self {
+        let checkpoint = Self {
             folder,
             label: label.to_owned(),
             revision,
@@ -95,7 +104,15 @@ impl Checkpoint {
             shards: OnceLock::new(),
             watches,
             scratch: None,
-        })
+        };
+        FILES_OF_VALUES.iter().try_for_each(|file| values::refuse_quoted(&checkpoint.settings(file)?))?;
+        Generation::read(&checkpoint.settings(generation::FILE)?)?;
+        Ok(checkpoint)
+    }
+
+    /// Without a file of their own, older checkpoints have these in their config.
+    pub fn generation_settings(&self) -> Result<Section> {
+        if self.has(generation::FILE) { self.settings(generation::FILE) } else { self.text_config() }
     }
 
     pub fn model_type(&self) -> Result<String> {

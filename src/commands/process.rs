@@ -10,7 +10,8 @@ use signal_hook::iterator::Signals;
 
 use super::{INTERRUPTED, execute, exit_code};
 use crate::error::Error;
-use crate::files::{folders, watch};
+use crate::files::{drafts, folders, watch};
+use crate::host::children;
 use crate::plan::Outcome;
 use crate::report::{Progress, abandon_open_reports, tell};
 
@@ -18,6 +19,7 @@ use crate::report::{Progress, abandon_open_reports, tell};
 const STACK_BYTES: usize = 64 << 20;
 
 static CAN_DRAIN: AtomicBool = AtomicBool::new(false);
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
 static MUST_DRAIN: AtomicBool = AtomicBool::new(false);
 
 /// A server asks this once it listens. From then on, the first SIGTERM drains it.
@@ -51,7 +53,10 @@ pub(super) fn end_if_weights_changed() {
 }
 
 fn tell_error(error: &Error) -> Outcome {
-    tell(format!("error: {error}"));
+    // A command that is cut off fails for want of its children and its scratch folder, which is no news.
+    if !IS_ENDING.load(Ordering::SeqCst) {
+        tell(format!("error: {error}"));
+    }
     if matches!(error, Error::Input(_)) { Outcome::Refused } else { Outcome::Broken }
 }
 
@@ -119,7 +124,10 @@ pub fn main(arguments: Vec<OsString>) -> ! {
         Some(End::Failed(error)) => exit_code(tell_error(&error)),
         None => exit_code(Outcome::Broken),
     };
+    IS_ENDING.store(true, Ordering::SeqCst);
     abandon_open_reports();
+    children::end_all();
+    drafts::remove_all();
     folders::remove_scratch();
     // Python, torch and IREE may be in mid-call, and their exit handlers would wait for that.
     signal_hook::low_level::exit(code)

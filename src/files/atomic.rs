@@ -2,6 +2,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use super::drafts::Draft;
 use crate::error::{Error, Result};
 
 pub fn parent_of(path: &Path) -> &Path {
@@ -25,15 +26,12 @@ fn replace(
     sync: fn(&File) -> io::Result<()>,
 ) -> Result<()> {
     let attempt = || {
-        fs::create_dir_all(parent_of(path))?;
         // `File::create` keeps the user's umask; tempfile's own files are private to their owner.
-        let create = |path: &Path| File::create_new(path);
-        let draft = tempfile::Builder::new().prefix(".draft-").make_in(parent_of(path), create)?;
-        let mut writer = BufWriter::new(draft.as_file());
+        let (draft, file) = Draft::start(parent_of(path), |path| File::create_new(path))?;
+        let mut writer = BufWriter::new(&file);
         fill(&mut writer)?;
         sync(writer.into_inner()?)?;
-        draft.persist(path)?;
-        Ok(())
+        draft.finish(|draft| fs::rename(draft, path))
     };
     attempt().map_err(|cause| Error::writing(path, cause))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::{atomic::parent_of, digest};
+use super::{atomic::parent_of, digest, drafts::Draft};
 use crate::error::{Error, Result, refuse};
 
 pub fn cache() -> PathBuf {
@@ -88,17 +88,16 @@ pub fn refuse_occupied(path: &Path) -> Result<()> {
 /// With `replace`, what was there is removed only once the new folder is in place.
 pub fn publish(path: &Path, replace: bool, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let failed = |cause| Error::writing(path, cause);
-    fs::create_dir_all(parent_of(path)).map_err(failed)?;
-    let holder = TempDir::with_prefix_in(".draft-", parent_of(path)).map_err(failed)?;
+    let (holder, ()) = Draft::start(parent_of(path), |path| fs::create_dir(path)).map_err(failed)?;
     let draft = holder.path().join("new");
     fs::create_dir(&draft).map_err(failed)?;
     fill(&draft)?;
-    if replace && path.exists() {
-        let (cwd, exchange) = (rustix::fs::CWD, rustix::fs::RenameFlags::EXCHANGE);
-        return rustix::fs::renameat_with(cwd, &draft, cwd, path, exchange)
-            .map_err(|cause| failed(cause.into()));
-    }
-    fs::rename(&draft, path).map_err(failed)
+    let (cwd, exchange) = (rustix::fs::CWD, rustix::fs::RenameFlags::EXCHANGE);
+    let published = holder.finish(|_| match replace && path.exists() {
+        true => Ok(rustix::fs::renameat_with(cwd, &draft, cwd, path, exchange)?),
+        false => fs::rename(&draft, path),
+    });
+    published.map_err(failed)
 }
 
 /// The names of a folder's entries, in natural order. Hidden ones are editors' and systems' litter.

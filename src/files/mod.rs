@@ -3,6 +3,7 @@
 mod atomic;
 #[cfg(feature = "harness")]
 pub mod digest;
+pub mod drafts;
 #[cfg(feature = "harness")]
 pub mod folders;
 #[cfg(feature = "harness")]

@@ -1,5 +1,6 @@
 //! Facts about this machine that a result depends on.
 
+pub mod children;
 pub mod memory;
 pub mod python;
 pub mod scheduling;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
+use super::children;
 use crate::error::{Error, Result};
 
 /// The version of each package that a result depends on.
@@ -61,9 +62,10 @@ pub fn install_hint(python: &Path, requirement: &str) -> String {
     format!("Run `{} -m pip install {requirement}`.", python.display())
 }
 
-/// A child process that is safe to start while Python is importing on another thread.
+/// A child process that ends with parity, and is safe to start while Python is importing on another thread.
 pub fn command(program: &Path) -> Command {
     let mut command = Command::new(program);
+    children::end_with_parity(&mut command);
     if let Some(copy) = COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner).clone() {
         command.env_clear().envs(copy);
     }
@@ -86,10 +88,15 @@ pub fn run_script_with(python: &Path, script: &str, arguments: &[&str], stderr: 
         ))
     })?;
     let last_line = |bytes| String::from_utf8_lossy(bytes).trim().lines().last().map(str::to_owned);
-    let complaint = last_line(&output.stderr).or_else(|| last_line(&output.stdout)).unwrap_or_default();
+    let complaint = last_line(&output.stderr).or_else(|| last_line(&output.stdout));
+    let ending = || children::how_it_ended(output.status);
     match output.status.code() {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned()),
-        Some(2) => Err(Error::Input(complaint)),
-        _ => Err(Error::Environment(complaint)),
+        Some(2) => Err(Error::Input(complaint.unwrap_or_else(ending))),
+        Some(_) => Err(Error::Environment(complaint.unwrap_or_else(ending))),
+        None => {
+            let last_words = complaint.map(|line| format!(" Its last line was: {line}")).unwrap_or_default();
+            Err(Error::Environment(ending() + &last_words))
+        }
     }
 }

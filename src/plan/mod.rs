@@ -3,8 +3,10 @@
 
 mod backdrop;
 mod case;
+pub mod context_length;
 mod events;
 mod inquiry;
+mod known_breach;
 mod naming;
 mod port;
 pub mod provenance;
@@ -20,6 +22,7 @@ pub use backdrop::*;
 pub use case::*;
 pub use events::*;
 pub use inquiry::*;
+pub use known_breach::*;
 pub use naming::*;
 pub use port::*;
 pub use reference::*;

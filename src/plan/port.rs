@@ -53,12 +53,26 @@ pub struct ProgramListing {
     /// Those of `compile_flags` that the user chose.
     pub own_flags: Vec<String>,
     pub device: &'static str,
-    /// Inputs, then weights, as the function takes them.
+    /// In the function's order. An input is `input.NAME`, and a weight has its name in the checkpoint.
     pub arguments: Vec<(String, Tensor)>,
     pub outputs: Vec<String>,
     /// Which output is the stage, and which of its rows are not padding.
     pub output: String,
     pub rows: std::ops::Range<usize>,
+}
+
+/// Tells a stage's inputs from its weights.
+pub const INPUT_PREFIX: &str = "input.";
+
+impl ProgramListing {
+    pub fn weights(&self) -> impl Iterator<Item = &(String, Tensor)> {
+        self.arguments.iter().filter(|(name, _)| !name.starts_with(INPUT_PREFIX))
+    }
+
+    /// The file that holds an argument as a raw array.
+    pub fn file_of(argument: &str) -> String {
+        format!("{}.bin", crate::files::text::file_name_for(argument))
+    }
 }
 
 pub trait StageSink {

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 from helpers import assert_passes, assert_refused, breach, edit_json, edit_weights, stages
+from test_gate import line_to_add
 
 PROMPT = ("--model", "model", "--prompt", "Hi", "--max-new-tokens", 2)
 RUNS = ["mine-model-f32-renamed.npz", "bug-model-golden"]
@@ -61,6 +62,10 @@ def test_a_gates_parts_merge(parity, stored):
 
 
 def test_a_config_runs_with_its_lock_map_goldens_and_known_breach(parity, stored):
+    config = stored / "parity.toml"
+    # The two steps of the upgrade: this trace stops short of the logits, and the entry has no bound.
+    config.write_text(config.read_text().replace('map = "map.toml"', 'map = "map.toml"\npartial = true'))
+    config.write_text(config.read_text() + line_to_add(parity("gate")))
     gate = parity("gate", "--baseline", "parts")
     assert gate.code == 0, gate
     outcomes = {run["name"]: run["outcome"] for run in read_json(gate.out / "gate.json")["runs"]}
@@ -77,7 +82,7 @@ def test_a_trace_is_judged_in_every_step(parity, stored):
 
 
 def test_a_map_applies_every_table(parity, stored):
-    result = parity("run", "--model", "model", "--trace", "renamed.npz", "--map", "map.toml")
+    result = parity("run", "--model", "model", "--trace", "renamed.npz", "--map", "map.toml", "--partial")
     assert_passes(result)
     assert {"model.layers.0", "model.layers.1"} <= stages(result).keys()
 

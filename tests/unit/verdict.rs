@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use crate::judge::{self, Waiver};
+use crate::commands::gate::review;
 use crate::plan::Status::{Fail, NotRun, Pass};
 use crate::plan::{Answer, CaseReport, KnownBreach, Outcome, Report, StageId, StageReport, Status};
 
@@ -25,14 +25,10 @@ fn report(statuses: [Status; 4]) -> Report {
 }
 
 fn outcome(report: &Report, waived: &[&str]) -> Outcome {
-    let known = |stage: &&str| KnownBreach {
-        run: "*".into(),
-        case: None,
-        stage: (*stage).into(),
-        reason: "known".into(),
-    };
+    let known =
+        |stage: &&str| KnownBreach { run: "*".into(), stage: (*stage).into(), ..KnownBreach::default() };
     let known: Vec<KnownBreach> = waived.iter().map(known).collect();
-    judge::outcome(report, &known.iter().map(|known| known as &dyn Waiver).collect::<Vec<_>>())
+    review::outcome(report, &known)
 }
 
 #[test]

@@ -1,5 +1,8 @@
 """What every adapter's child process shares: how it ends when it cannot do its job."""
 
+import errno
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +10,11 @@ from typing import NoReturn
 
 BAD_INPUT = 2
 BAD_ENVIRONMENT = 3
+
+# Native writers give the system's words without its error number, and numpy only tells of a short write.
+_NO_ROOM = re.compile(
+    "|".join([*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), r"\d+ requested and \d+ written"])
+)
 
 
 class InputError(Exception):
@@ -23,14 +31,28 @@ def _leave(code: int, message: str) -> NoReturn:
     sys.exit(code)
 
 
+def _lack_of_room(error: BaseException | None) -> str | None:
+    if error is None:
+        return None
+    found = _NO_ROOM.search(str(error))
+    return found[0] if found else _lack_of_room(error.__cause__ or error.__context__)
+
+
 @contextmanager
 def leaving_on_error() -> Iterator[None]:
     try:
         yield
-    except InputError as error:
-        _leave(BAD_INPUT, str(error))
-    except RuntimeFailedError as error:
-        _leave(BAD_ENVIRONMENT, str(error))
+    except Exception as error:
+        # A child writes only to the cache, so this is never the input's fault, whatever it was doing.
+        if lack := _lack_of_room(error):
+            _leave(
+                BAD_ENVIRONMENT,
+                f"there is no space left for parity's scratch files ({lack}). Free some in its cache, which is "
+                "`parity` under XDG_CACHE_HOME or ~/.cache, or set XDG_CACHE_HOME to a larger disk.",
+            )
+        if isinstance(error, InputError | RuntimeFailedError):
+            _leave(BAD_INPUT if isinstance(error, InputError) else BAD_ENVIRONMENT, str(error))
+        raise
 
 
 @contextmanager

@@ -50,6 +50,7 @@ struct Matrix {
     rtol: Option<f64>,
     trust_remote_code: bool,
     require_coverage: bool,
+    partial: bool,
     artifact: Option<String>,
     mmproj: Option<String>,
     cache_type: Option<String>,
@@ -60,6 +61,7 @@ struct Matrix {
     ray: Option<String>,
     no_below_floor: bool,
     no_diagnosis: bool,
+    reproducer_weights: bool,
     diagnosis_seconds: Option<u64>,
 }
 
@@ -153,10 +155,12 @@ impl Matrix {
             ("--golden", self.golden),
             ("--trust-remote-code", self.trust_remote_code),
             ("--require-coverage", self.require_coverage),
+            ("--partial", self.partial),
             ("--calibrated", self.calibrated),
             ("--fast", self.fast),
             ("--no-below-floor", self.no_below_floor),
             ("--no-diagnosis", self.no_diagnosis),
+            ("--reproducer-weights", self.reproducer_weights),
         ];
         let valued = flags
             .into_iter()

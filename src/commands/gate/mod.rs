@@ -1,6 +1,7 @@
 //! `parity gate`: a matrix of runs with one verdict, for a pull request.
 
 mod baseline;
+mod bounds;
 pub mod config;
 pub mod gather;
 mod ledger;

@@ -1,11 +1,14 @@
 //! How one run stands in a gate: the one verdict function, given the gate's known breaches.
 
+use std::collections::HashSet;
+
 use super::baseline::Earlier;
+use super::bounds;
 use super::config::Job;
 use crate::error::Error;
 use crate::files::digest;
 use crate::judge::{self, Shortfall, Waiver};
-use crate::plan::{KnownBreach, Outcome, Report, Sources, Standing, Status};
+use crate::plan::{KnownBreach, Num, Outcome, Report, Sources, Standing, Status};
 
 /// What a run must know of the gate that it is in.
 #[derive(Debug)]
@@ -15,14 +18,26 @@ pub struct GateRun {
     earlier: Option<Earlier>,
 }
 
-impl Waiver for KnownBreach {
+/// An entry, less the breaches that have outgrown what was accepted.
+struct Bounded<'a> {
+    entry: &'a KnownBreach,
+    outgrown: &'a HashSet<(String, String)>,
+}
+
+impl Waiver for Bounded<'_> {
     fn covers(&self, case: &str, stage: &str) -> bool {
-        KnownBreach::covers(self, case, stage)
+        self.entry.names(case, stage) && !self.outgrown.contains(&(case.to_owned(), stage.to_owned()))
     }
 }
 
-fn waivers(known: &[KnownBreach]) -> Vec<&dyn Waiver> {
-    known.iter().map(|known| known as &dyn Waiver).collect()
+fn with_waivers<T>(report: &Report, known: &[KnownBreach], judge: impl FnOnce(&[&dyn Waiver]) -> T) -> T {
+    let outgrown = &report.outgrown(known);
+    let bounded: Vec<_> = known.iter().map(|entry| Bounded { entry, outgrown }).collect();
+    judge(&bounded.iter().map(|waiver| waiver as &dyn Waiver).collect::<Vec<_>>())
+}
+
+pub fn outcome(report: &Report, known: &[KnownBreach]) -> Outcome {
+    with_waivers(report, known, |waivers| judge::outcome(report, waivers))
 }
 
 fn unfinished(run: &str, known_breaches: Vec<KnownBreach>, sources: Sources) -> Standing {
@@ -37,14 +52,15 @@ pub fn outcome_of_error(error: &Error) -> Outcome {
 /// A stored run is judged again, and stands no better than it did.
 pub fn outcome_of_stored(report: &Report) -> Outcome {
     match &report.standing {
-        Some(standing) => judge::outcome(report, &waivers(&standing.known_breaches)).max(standing.outcome),
+        Some(standing) => outcome(report, &standing.known_breaches).max(standing.outcome),
         None => judge::outcome(report, &[]),
     }
 }
 
 /// Only where the run's own headline would not say what keeps the gate from passing.
 fn headline(report: &Report, known: &[KnownBreach]) -> Option<String> {
-    match judge::shortfall(report, &waivers(known))? {
+    match with_waivers(report, known, |waivers| judge::shortfall(report, waivers))? {
+        Shortfall::Breach { case, stage } => bounds::how_it_differs(report, known, &case.name, &stage.name),
         Shortfall::Stale(at) => Some(format!(
             "The known breach at {} no longer happens. Remove its entry ({}).",
             known[at].stage, known[at].reason
@@ -62,8 +78,12 @@ fn headline(report: &Report, known: &[KnownBreach]) -> Option<String> {
 }
 
 fn settle(report: &mut Report, standing: Standing, least: Outcome) {
-    let outcome = judge::outcome(report, &waivers(&standing.known_breaches)).max(least);
-    let headline = headline(report, &standing.known_breaches);
+    let known = &standing.known_breaches;
+    let outcome = outcome(report, known).max(least);
+    let (outcome, headline) = match bounds::what_to_mend(report, known) {
+        Some(advice) if outcome == Outcome::Known => (Outcome::Incomplete, Some(advice)),
+        _ => (outcome, headline(report, known)),
+    };
     report.standing = Some(Standing { outcome, headline, ..standing });
     report.mark_known();
 }
@@ -78,6 +98,8 @@ pub fn waive_recorded_breaches(report: &mut Report, run: &str, reason: &str) {
                 case: Some(case.name.clone()),
                 stage: stage.name.clone(),
                 reason: reason.to_owned(),
+                at_most: Some(Num(f64::INFINITY)),
+                cause: None,
             }
         }));
     }

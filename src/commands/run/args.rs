@@ -85,6 +85,9 @@ pub struct RunArgs {
     /// Look for a breach's cause for about this long at most [default: 300]
     #[arg(long, conflicts_with = "no_diagnosis", value_name = "N")]
     pub diagnosis_seconds: Option<u32>,
+    /// Copy the failing stage's weights into the report's reproducer, which otherwise only names them
+    #[arg(long)]
+    pub reproducer_weights: bool,
     /// Do not test the stages that pass for faults smaller than rounding
     #[arg(long)]
     pub no_below_floor: bool,

@@ -3,6 +3,7 @@
 mod args;
 mod guide;
 mod reference;
+mod reproducer_weights;
 mod stablehlo;
 
 use std::cell::Cell;
@@ -128,7 +129,10 @@ impl Run<'_> {
         let explain = |judged: &Judged<'_>, breach: &mut Breach| {
             diagnosis.explain(judged, breach)?;
             operations::name_operation(judged, &reporter.folder, args.diagnosis_seconds, reporter, breach);
-            Ok(())
+            let Some(folder) = breach.reproducer.as_ref().map(|name| reporter.folder.join(name)) else {
+                return Ok(());
+            };
+            reproducer_weights::supply(&folder, judged, candidate.checkpoint(), args.reproducer_weights)
         };
         let scored = context.is_scored.then_some(FixedLimit { tolerance: USUAL_GATE, enforced: false });
         let settings = args.verdict.settings(reporter);

@@ -1,17 +1,15 @@
 //! Chooses a token from the logits, where a request wants more than the engine's own argmax.
 
-use std::collections::HashSet;
-
 use crate::judge::argmax;
 use crate::ports::iree::prompt::Prompter;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Preferences {
     /// Divides the positive logits of the tokens in the prompt and the answer so far, and multiplies
-    /// the negative ones, as transformers does.
-    pub repetition_penalty: f64,
+    /// the negative ones, as transformers does. `None` takes the checkpoint's.
+    pub repetition_penalty: Option<f64>,
     /// No end token is chosen, and no stop string counts, until the answer has this many tokens.
-    pub min_tokens: usize,
+    pub min_tokens: Option<usize>,
     pub ignore_end_tokens: bool,
     /// `None` if log-probabilities are not wanted.
     pub top_logprobs: Option<usize>,
@@ -28,11 +26,11 @@ pub struct Likelihoods {
     pub best: Vec<Scored>,
 }
 
-pub fn choose(logits: &[f64], penalty: f64, seen: &HashSet<u32>, barred: &[u32]) -> u32 {
+pub fn choose(logits: &[f64], penalty: f64, seen: &[u32], barred: &[u32]) -> u32 {
     let mut scores = logits.to_vec();
     for &token in seen {
-        if let Some(score) = scores.get_mut(token as usize) {
-            *score = if *score < 0.0 { *score * penalty } else { *score / penalty };
+        if let Some(&logit) = logits.get(token as usize) {
+            scores[token as usize] = if logit < 0.0 { logit * penalty } else { logit / penalty };
         }
     }
     for &token in barred {

@@ -1,19 +1,25 @@
 //! `parity generate`: one request, streamed to stdout.
 
+use std::sync::Arc;
+
 use clap::Args;
 use serde_json::json;
 
 use super::InferenceArgs;
-use super::text::TextStream;
-use super::worker::{Unwatched, failure};
+use super::answer::Answer;
+use super::choice::Preferences;
+use super::rules::Rules;
+use super::worker::failure;
 use crate::commands::options::MediaArgs;
 use crate::commands::process::end_if_weights_changed;
 use crate::error::{Result, refuse};
 use crate::limits;
+use crate::plan::{Flow, RequestId, StageOutput, StageSink};
 use crate::ports::iree::buckets;
 use crate::ports::iree::decoder::CacheShape;
 use crate::ports::iree::engine::Engine;
 use crate::report::{Progress, escape, say, tell};
+use crate::tensor::Tensor;
 
 const DEFAULT_NEW_TOKENS: usize = 128;
 
@@ -28,11 +34,34 @@ pub struct GenerateArgs {
     json: bool,
 }
 
+/// Hands the answer its logits, if it needs them, and takes its choice.
+struct Choosing<'a> {
+    answer: Answer,
+    on_stage: &'a dyn Fn(),
+}
+
+impl StageSink for Choosing<'_> {
+    fn stage(&mut self, output: StageOutput<'_>) -> Flow<Option<Tensor>> {
+        self.answer.see(&output);
+        Ok(None)
+    }
+
+    fn token(&mut self, _: RequestId, token: u32) -> Flow<u32> {
+        Ok(self.answer.choose().unwrap_or(token))
+    }
+
+    fn wants(&mut self, _: RequestId) -> Flow<bool> {
+        (self.on_stage)();
+        Ok(self.answer.needs_logits())
+    }
+}
+
 pub fn run(args: &GenerateArgs) -> Result<()> {
     let Some(request) = args.media.request(DEFAULT_NEW_TOKENS)? else {
         refuse!("there is nothing to answer. Give --prompt.")
     };
-    let (_checkpoint, model, _) = args.inference.load()?;
+    let (checkpoint, model, _) = args.inference.load()?;
+    let rules = Arc::new(Rules::read(&checkpoint, model.prompter.end_tokens.clone())?);
     let prepared = model.prepare(&request)?;
     prepared.notes.iter().for_each(|note| tell(format!("warning: {note}")));
     let shape = CacheShape {
@@ -48,17 +77,14 @@ pub fn run(args: &GenerateArgs) -> Result<()> {
         shape,
         Box::new(|title| show(&format!("compiling {title}"))),
     )?;
-    let sink = &mut Unwatched(&|| {
-        show("reading the prompt");
-        false
-    });
+    let answer = Answer::new(&prepared.ids, rules, Preferences::default(), Vec::new());
+    let sink = &mut Choosing { answer, on_stage: &|| show("reading the prompt") };
     let mut output = engine.admit(0, &prepared, sink).map_err(failure)?;
     progress.take();
 
-    let mut text = TextStream::default();
     loop {
         end_if_weights_changed();
-        let new = text.push(&model.prompter, output.token, output.finish.is_some());
+        let new = sink.answer.push(&model.prompter, output.token, output.finish.is_some()).text;
         let is_read =
             args.json || say(new.split('\t').map(escape::terminal_lines).collect::<Vec<_>>().join("\t"));
         if output.finish.is_some() || !is_read {
@@ -66,7 +92,9 @@ pub fn run(args: &GenerateArgs) -> Result<()> {
         }
         output = engine.step(sink).map_err(failure)?[0];
     }
-    let answer = json!({"tokens": text.tokens, "text": model.prompter.decode(&text.tokens), "prompt_tokens": prepared.ids.len()});
+    let tokens = sink.answer.tokens();
+    let answer =
+        json!({"tokens": tokens, "text": model.prompter.decode(tokens), "prompt_tokens": prepared.ids.len()});
     say(if args.json { format!("{answer}\n") } else { "\n".into() });
     Ok(())
 }

@@ -21,6 +21,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use super::answer::{Answer, Piece};
 use super::guard::ContextGuard;
 use super::openai::{Chat, Completion, error_body};
+use super::rules::Rules;
 use super::worker::{Job, Queue};
 use crate::error::{Error, Result};
 use crate::limits;
@@ -35,7 +36,7 @@ const PARTING_TIME: Duration = Duration::from_secs(5);
 pub struct Service {
     pub model: Arc<Model>,
     pub name: String,
-    pub end_tokens: Vec<u32>,
+    pub rules: Arc<Rules>,
     pub guard: ContextGuard,
     pub queue: Queue,
     pub slots: usize,
@@ -202,7 +203,7 @@ async fn complete(State(service): State<Arc<Service>>, body: Body) -> Result<Res
         prompt_tokens: prepared.ids.len(),
         image_tokens: prepared.is_feature.iter().filter(|&&flag| flag).count(),
     };
-    let answer = Answer::new(&prepared.ids, &service.end_tokens, preferences, stop);
+    let answer = Answer::new(&prepared.ids, service.rules.clone(), preferences, stop);
     let (reply, mut arriving) = mpsc::unbounded_channel();
     service.queue.submit(Job { prepared, answer, reply, ticket })?;
     // The status waits for the first token, since a damaged picture shows only when it is decoded.

@@ -7,6 +7,7 @@ pub mod generate;
 mod guard;
 mod http;
 pub mod openai;
+mod rules;
 mod text;
 pub mod timing;
 mod worker;
@@ -91,7 +92,7 @@ impl InferenceArgs {
 pub fn serve(args: &ServeArgs, is_draining: fn() -> bool) -> Result<()> {
     let (checkpoint, mut model, record) = args.inference.load()?;
     // Each request says what ends it, so the engine stops only at a length.
-    let end_tokens = std::mem::take(&mut model.prompter.end_tokens);
+    let rules = Arc::new(rules::Rules::read(&checkpoint, std::mem::take(&mut model.prompter.end_tokens))?);
     let guard = guard::ContextGuard::new(&model, args.context, args.max_image_tokens)?;
     guard.advice(&model).into_iter().for_each(|advice| tell(format!("warning: {advice}")));
     let (model, shape) = (Arc::new(model), CacheShape { slots: args.slots, context: args.context });
@@ -107,7 +108,7 @@ pub fn serve(args: &ServeArgs, is_draining: fn() -> bool) -> Result<()> {
     let service = http::Service {
         model,
         name: checkpoint.label.clone(),
-        end_tokens,
+        rules,
         guard,
         queue,
         slots: args.slots,

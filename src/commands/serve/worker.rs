@@ -11,7 +11,7 @@ use super::answer::{Answer, Piece};
 use super::compile::compile;
 use crate::commands::process::end_if_weights_changed;
 use crate::error::{Error, Result};
-use crate::plan::{Flow, Halt, Holds, RequestId, StageOutput, StageSink};
+use crate::plan::{Flow, Halt, RequestId, StageOutput, StageSink};
 use crate::ports::iree::ahead::Precompiler;
 use crate::ports::iree::decoder::CacheShape;
 use crate::ports::iree::engine::{Engine, Output};
@@ -102,9 +102,8 @@ struct Clients {
 
 impl StageSink for Clients {
     fn stage(&mut self, output: StageOutput<'_>) -> Flow<Option<Tensor>> {
-        if let (Holds::Logits, Some(client)) = (&output.id.holds, self.by_request.get_mut(&output.id.request))
-        {
-            client.answer.logits = Some(output.tensor.to_f64());
+        if let Some(client) = self.by_request.get_mut(&output.id.request) {
+            client.answer.see(&output);
         }
         Ok(None)
     }

@@ -24,6 +24,7 @@ pub mod qualification;
 pub mod runtime;
 pub mod schedule;
 mod spec;
+mod stage_run;
 pub mod stages;
 pub mod vision;
 mod walk;

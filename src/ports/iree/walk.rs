@@ -9,6 +9,7 @@ use super::decoder::CACHED;
 use super::executor::{Call, Executor, Rows};
 use super::forward::{DecoderSizes, Phase};
 use super::runtime::Buffer;
+use super::stage_run::StageRun;
 use super::stages::{OUTPUT, Stage};
 use super::vision::plan::Plan;
 use super::vision::{Geometry, Reach};
@@ -98,11 +99,12 @@ impl<'a> Walk<'a> {
             for (name, tensor) in step.block.host_inputs(tower, plan) {
                 inputs.push((name, executor.upload(&tensor)?));
             }
-            let call = executor.run(Stage::in_tower(spec, at, plan), inputs)?;
+            let stage = Stage::in_tower(spec, at, plan);
+            let call = executor.run(stage, inputs)?;
             let label =
                 step.block.reach(tower).map(|reach| if reach == Reach::Window { "window" } else { "full" });
             let rows = Rows { call: &call, output: OUTPUT, range: 0..step.block.rows(tower, plan) };
-            let replacement = self.device(member, &step.holds, label, &rows)?;
+            let replacement = self.device(member, &step.holds, label, stage, &rows)?;
             let mut output = self.replaced(call.output(OUTPUT), &rows.range, replacement)?;
             self.keep(&step.holds, output.clone());
 
@@ -140,18 +142,21 @@ impl<'a> Walk<'a> {
                 let held = cache.layer(layer, model, executor, sizes.cache)?;
                 inputs.extend(CACHED.iter().map(|names| names.whole).zip(held.clone()));
             }
-            let call = executor.run(Stage::Decoder { step: at, sizes }, inputs)?;
+            let stage = Stage::Decoder { step: at, sizes };
+            let call = executor.run(stage, inputs)?;
             let mut output = call.output(OUTPUT);
             if sizes.phase == Phase::Prefill || step.holds.repeats_in_decode() {
                 for member in members {
                     let rows = Rows { call: &call, output: OUTPUT, range: member.rows.clone() };
-                    let replacement = self.device(member, &step.holds, None, &rows)?;
+                    let replacement = self.device(member, &step.holds, None, stage, &rows)?;
                     output = self.replaced(output, &member.rows, replacement)?;
                 }
             }
             if let Some(layer) = layer {
-                *cache.layer(layer, model, executor, sizes.cache)? =
-                    [self.cached(members, &call, layer, 0)?, self.cached(members, &call, layer, 1)?];
+                *cache.layer(layer, model, executor, sizes.cache)? = [
+                    self.cached(members, stage, &call, layer, 0)?,
+                    self.cached(members, stage, &call, layer, 1)?,
+                ];
             }
             self.keep(&step.holds, output);
         }
@@ -160,7 +165,14 @@ impl<'a> Walk<'a> {
 
     /// Offers one of a layer's two cached tensors, as the cache holds it: what the layer computed
     /// says nothing of whether it was written. Gives the cache to go on with.
-    fn cached(&mut self, members: &[Member], call: &Call<'_>, index: usize, which: usize) -> Flow<Buffer> {
+    fn cached(
+        &mut self,
+        members: &[Member],
+        stage: Stage,
+        call: &Call<'_>,
+        index: usize,
+        which: usize,
+    ) -> Flow<Buffer> {
         let holds = &[Holds::CachedKey { index }, Holds::CachedValue { index }][which];
         let mut buffer = call.output(CACHED[which].whole);
         let mut on_host = None;
@@ -171,8 +183,9 @@ impl<'a> Walk<'a> {
             let mut whole = on_host.take().map_or_else(|| buffer.download(), Ok)?;
             let held = member.place.read(&whole);
             let computed = Rows { call, output: CACHED[which].new_rows, range: member.rows.clone() };
+            let run = StageRun { model: self.model, stage, rows: &computed };
             // Running the layer again tells of these rows only if they are what it computed.
-            let source = (computed.download()?.bytes() == held.bytes()).then_some(&computed as &dyn Rerun);
+            let source = (computed.download()?.bytes() == held.bytes()).then_some(&run as &dyn Rerun);
             if let Some(rows) = self.sink.stage(StageOutput { source, ..member.output(holds, held) })? {
                 whole = member.place.write(&whole, &rows)?;
                 buffer = self.executor.upload(&whole)?;
@@ -193,7 +206,7 @@ impl<'a> Walk<'a> {
         let choose = |member: &Member| {
             let range = if sizes.phase == Phase::Prefill { 0..1 } else { member.rows.clone() };
             let rows = Rows { call: &call, output: OUTPUT, range };
-            self.device(member, &Holds::Logits, None, &rows)?;
+            self.device(member, &Holds::Logits, None, Stage::logits(sizes), &rows)?;
             self.sink.token(member.request, argmax(&rows.download()?))
         };
         members.iter().map(choose).collect()
@@ -231,12 +244,14 @@ impl<'a> Walk<'a> {
         member: &Member,
         holds: &Holds,
         label: Option<&'static str>,
+        stage: Stage,
         rows: &Rows<'_>,
     ) -> Flow<Option<Tensor>> {
         if !self.sink.wants(member.request)? {
             return Ok(None);
         }
-        self.sink.stage(StageOutput { label, source: Some(rows), ..member.output(holds, rows.download()?) })
+        let run = StageRun { model: self.model, stage, rows };
+        self.sink.stage(StageOutput { label, source: Some(&run), ..member.output(holds, rows.download()?) })
     }
 
     fn replaced(&self, buffer: Buffer, range: &Range<usize>, replacement: Option<Tensor>) -> Flow<Buffer> {

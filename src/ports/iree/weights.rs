@@ -16,7 +16,7 @@ use crate::tensor::{DType, Tensor};
 
 /// By the port's names. The tensors are views of the mapped files.
 #[derive(Clone)]
-pub struct Weights(BTreeMap<String, Tensor>);
+pub struct Weights(BTreeMap<String, Tensor>, NameLayout);
 
 fn stored_name(layout: NameLayout, name: &str) -> String {
     let renamed =
@@ -110,7 +110,12 @@ impl Weights {
             }
             Ok((name, tensor))
         };
-        shapes.into_iter().map(find).collect::<Result<_>>().map(Self)
+        shapes.into_iter().map(find).collect::<Result<_>>().map(|tensors| Self(tensors, layout))
+    }
+
+    /// What the checkpoint calls a weight.
+    pub fn stored_name(&self, name: &str) -> String {
+        stored_name(self.1, name)
     }
 
     pub fn get(&self, name: &str) -> &Tensor {

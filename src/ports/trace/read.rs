@@ -54,6 +54,7 @@ impl Trace {
         let names = |tensors: &Named, is_chosen: fn(&Map, &str) -> bool| {
             tensors.iter().map(|(name, _)| name.clone()).filter(|name| is_chosen(&self.map, name)).collect()
         };
+        crate::plan::context_length::check_trace(&self.inputs)?;
         let is_dtype_stated = dtype.is_some();
         let dtype = dtype.map_or_else(|| self.dtype(), Ok)?;
         Ok(TracedCase {

@@ -10,8 +10,8 @@ use super::messages::{
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::limits;
-use crate::plan::TracedCase;
 use crate::plan::request::Request;
+use crate::plan::{TracedCase, context_length};
 use crate::tensor::{DType, Tensor};
 
 pub struct ModelOracle(Loaded);
@@ -39,7 +39,9 @@ impl ModelOracle {
 
     /// What the model's processor makes of a request.
     pub fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>> {
-        self.0.endpoint.ask(&Inputs { request: request.into() }).map(unwired)
+        let inputs = unwired(self.0.endpoint.ask(&Inputs { request: request.into() })?);
+        context_length::check_request(&inputs, request.max_new_tokens)?;
+        Ok(inputs)
     }
 
     pub(super) fn read_trace(&self, case: &TracedCase) -> Result<Endpoint> {
@@ -58,6 +60,7 @@ impl ModelOracle {
 
     /// The cases that would expose this model's faults, and notes on those that cannot be made.
     pub fn plan_suite(&self, request: Option<&Request>) -> Result<(Vec<SuiteCase>, Vec<String>)> {
+        request.map(|request| self.inputs(request)).transpose()?;
         self.0
             .endpoint
             .ask(&PlanSuite { most_tokens: limits::CONTEXT_TOKENS, request: request.map(Into::into) })
@@ -70,6 +73,7 @@ impl ModelOracle {
 
     /// The oracle's own trace, in the order computed.
     pub fn capture(&self, request: &Request, dtype: DType) -> Result<Vec<(String, Tensor)>> {
+        self.inputs(request)?;
         let message = Capture { request: request.into(), dtype, new_tokens: request.max_new_tokens };
         self.0.endpoint.ask(&message).map(unwired)
     }

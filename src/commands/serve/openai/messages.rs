@@ -22,6 +22,10 @@ struct WireMessage<'b> {
     role: String,
     #[serde(borrow)]
     content: Option<&'b RawValue>,
+    #[serde(borrow)]
+    tool_calls: Option<&'b RawValue>,
+    #[serde(borrow)]
+    function_call: Option<&'b RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -82,7 +86,14 @@ pub fn read(list: &RawValue) -> Result<Request> {
     };
     let mut parts_left = limits::REQUEST_PARTS;
     for raw in list.ok_or_else(|| too_many("messages", limits::REQUEST_MESSAGES))? {
-        let WireMessage { role, content } = parse(raw).map_err(malformed)?;
+        let WireMessage { role, content, tool_calls, function_call } = parse(raw).map_err(malformed)?;
+        for (key, calls) in [("tool_calls", tool_calls), ("function_call", function_call)] {
+            if calls.is_some_and(|calls| !matches!(calls.deserialize_seq(AtMost(0)), Ok(Some(_)))) {
+                refuse!(
+                    "a message has `{key}`, and this server has no tools. Leave it out, or write the call as text."
+                );
+            }
+        }
         let role = match role.as_str() {
             "developer" => "system".to_owned(),
             "system" | "user" | "assistant" => role,

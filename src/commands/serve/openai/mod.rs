@@ -77,13 +77,13 @@ fn preferences(options: &Options<'_>) -> Result<Preferences> {
             limits::TOP_LOGPROBS
         );
     }
-    let repetition_penalty = options.get("repetition_penalty")?.unwrap_or(1.0);
-    if repetition_penalty <= 0.0 {
-        refuse!("`repetition_penalty` is {repetition_penalty}. It must be above 0; 1 is no penalty.");
+    let repetition_penalty: Option<f64> = options.get("repetition_penalty")?;
+    if let Some(penalty) = repetition_penalty.filter(|&penalty| penalty <= 0.0) {
+        refuse!("`repetition_penalty` is {penalty}. It must be above 0; 1 is no penalty.");
     }
     Ok(Preferences {
         repetition_penalty,
-        min_tokens: options.get("min_tokens")?.unwrap_or(0),
+        min_tokens: options.get("min_tokens")?,
         ignore_end_tokens: options.is_on("ignore_eos")?,
         top_logprobs: has_logprobs.then_some(alternatives),
     })
