@@ -99,7 +99,7 @@ impl Suspect<'_> {
         if !is_near(stored, &guess) {
             return Ok(false);
         }
-        Ok(assess(stored, &self.reference.expect(weight, stored, guess), None).report.status == Status::Pass)
+        Ok(assess(stored, &self.reference.expect(weight, stored, guess)?, None).report.status == Status::Pass)
     }
 
     fn fits(&self, guess: Tensor) -> Result<bool> {

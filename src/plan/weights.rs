@@ -52,7 +52,8 @@ pub struct WeightLimits {
     pub clipped_to: f64,
     /// One that weighs channels may give up this share of a block's values, from the largest down.
     pub given_up: f64,
-    /// A calibrated method's floor, in errors of rounding to nearest, and its factor on `steps`.
+    /// A calibrated method's floor, in errors of rounding to nearest, and its factor on `steps`,
+    /// which is also that of a quantiser that weighs channels.
     pub calibrated_error: f64,
     pub calibrated_steps: f64,
     /// How often its scales of rows and columns are fitted in turn.
@@ -75,6 +76,8 @@ pub struct StoredWeight {
     /// As in "Q4_0".
     pub format: String,
     pub rounding: Rounding,
+    /// The parts that were rounded in another way, each marked by ones in a tensor of the same shape.
+    pub other_roundings: Vec<(Rounding, Loader)>,
     /// Its values, dequantised.
     pub load: Loader,
 }

@@ -52,6 +52,8 @@ class Decoded:
     # As in "Q4_0".
     format: str
     rounding: Rounding
+    # Where it was gathered from several tensors: the other roundings, each with a mask of its values.
+    others: dict[Rounding, Array] = field(default_factory=dict)
 
     def transposed(self) -> "Decoded":
         return replace(self, values=self.values.swapaxes(-1, -2), rounding=turned(self.rounding))

@@ -118,6 +118,8 @@ class GgufFile:
 def _spellings(name: str) -> list[str]:
     """The converter drops the prefixes that a wrapping model adds."""
     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+    # A stack of experts is a parameter of its own, with no `.weight`.
+    name = re.sub(r"(\.experts\.\w+_proj)_bias$", r"\1.bias", re.sub(r"(\.experts\.\w+_proj)$", r"\1.weight", name))
     bare = name.replace("language_model.", "").replace("text_model.", "")
     return [name, bare, f"model.{bare}", f"transformer.{bare}", bare.partition(".")[2]]
 

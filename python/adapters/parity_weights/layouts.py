@@ -5,6 +5,7 @@ tensors. That one step undoes splitting, fusing, transposing and permuting. Stac
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -126,13 +127,18 @@ class Layout:
         functions = {piece.function.words for piece in self.pieces} - {""}
         return [kind for kind, holds in kinds.items() if holds] + sorted(functions)
 
-    def gather(self, holders: dict[int, Decoded]) -> Decoded:
-        """Where the pieces are in several formats, the coarsest stands for all."""
-        rows = np.empty((self.view.rows, self.view.width), np.float32)
-        formats: list[tuple[str, Rounding]] = []
+    def gather(self, holders: dict[int, Decoded], fill: float = 0.0) -> Decoded:
+        """`fill` is for the rows that no piece has."""
+        rows = np.full((self.view.rows, self.view.width), fill, np.float32)
+        formats: dict[Rounding, str] = {}
+        placed: dict[Rounding, Array] = defaultdict(lambda: np.zeros((self.view.rows, 1), bool))
         for piece in self.pieces:
             decoded = piece.function.undone(holders[piece.holder])
             rows[piece.placed] = piece.view.of(decoded.values)[piece.taken]
-            is_turned = piece.view.is_turned != self.view.is_turned
-            formats.append((decoded.format, turned(decoded.rounding) if is_turned else decoded.rounding))
-        return Decoded(self.view.back(rows), *max(formats, key=lambda format: coarseness(format[1])))
+            rounding = turned(decoded.rounding) if piece.view.is_turned != self.view.is_turned else decoded.rounding
+            formats[rounding], placed[rounding][piece.placed] = decoded.format, True
+        coarsest = max(formats, key=coarseness)
+        others = {
+            own: self.view.back(np.broadcast_to(mask, rows.shape)) for own, mask in placed.items() if own != coarsest
+        }
+        return Decoded(self.view.back(rows), formats[coarsest], coarsest, others)

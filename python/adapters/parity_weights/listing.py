@@ -67,7 +67,7 @@ class Listing:
                 )
                 self._add(name, pairing, holders[name])
                 changes |= {role_of(name): pair.changes for pair in pairs if pair.changes}
-            elif pairs or pairing.cut_short.intersection(parts):
+            elif pairs or pairing.cut_short.keys() & parts:
                 self._missing.append(name)
         self._describe(changes)
         for stored_as in pairing.unread():
@@ -87,12 +87,16 @@ class Listing:
             self._misfits.append(f"`{stored_as}` is {list(values.shape)} for {list(own.shape)}")
         path = self._folder / f"weight-{len(self._weights)}.npy"
         np.save(path, np.asarray(values, dtype=np.float16 if values.dtype == np.float16 else np.float32, order="C"))
+        masks = {rounding: path.with_suffix(f".{at}.npy") for at, rounding in enumerate(decoded.others)}
+        for rounding, mask in masks.items():
+            np.save(mask, np.ascontiguousarray(decoded.others[rounding], np.uint8))
         self._weights[name] = {
             "name": name,
             "tied_to": None if name == original else original,
             "stored_as": stored_as,
             "format": decoded.format,
             "rounding": asdict(decoded.rounding),
+            "other_roundings": [(asdict(rounding), str(mask)) for rounding, mask in masks.items()],
             "is_matrix": values.ndim > 1,
             "inputs": holders[0].inputs,
             "file": str(path),

@@ -61,6 +61,8 @@ class Pair:
     changes: list[str] = field(default_factory=list)
     # For a table that was cut or padded: which of the file's rows are which of the checkpoint's.
     rows: tuple[slice, slice] | None = None
+    # The value of the rows that its layout lacks.
+    fill: float = 0.0
 
     def used(self) -> list[Part]:
         return [self.holders[piece.holder] for piece in self.layout.pieces] if self.layout else self.holders
@@ -68,7 +70,7 @@ class Pair:
     def decode(self, original: Stored) -> Decoded:
         if self.layout:
             decoded = self.layout.gather(
-                {piece.holder: _decoded(self.holders[piece.holder]) for piece in self.layout.pieces}
+                {piece.holder: _decoded(self.holders[piece.holder]) for piece in self.layout.pieces}, self.fill
             )
         else:
             decoded = _decoded(self.holders[0])
@@ -88,7 +90,7 @@ class Pairing:
         self._source, self._is_known = source, is_known
         self.pairs: dict[Part, Pair] = {}
         # The checkpoint's parts that the file has only some rows of.
-        self.cut_short: set[Part] = set()
+        self.cut_short: dict[Part, Pair] = {}
         self._named: dict[Part, Part] = {}
         self._read: set[Part] = set()
         shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
@@ -224,7 +226,7 @@ class Pairing:
                     changes = layout.changes() or ([] if own_parts[at] in self._bound else ["renamed"])
                     self._add(own_parts[at], Pair(held_parts, layout, changes))
                 elif own_parts[at] not in self._bound:
-                    self.cut_short.add(own_parts[at])
+                    self.cut_short[own_parts[at]] = Pair(held_parts, layout)
 
     def _original(self, own: Part, layers: list[Part]) -> Original:
         # A square matrix that keeps its name and is transposed is a common fault, and no known layout.
@@ -249,6 +251,8 @@ class Pairing:
                     filled = replace(_decoded(held), values=np.broadcast_to(_decoded(held).values.flat[0], own.shape))
                     stand_in = FileTensor(held.name, own.shape, partial(lambda filled, _: filled, filled))
                     self.pairs[own] = Pair([Part(held.name, ..., own.shape, stand_in)])
+                    if own in self.cut_short:
+                        self.pairs[own] = replace(self.cut_short[own], fill=filled.values.flat[0])
 
     def decode(self, name: str) -> Decoded:
         """The file's values for a tensor all of whose parts are paired."""
@@ -256,7 +260,11 @@ class Pairing:
         if self.originals[name][0].index is ...:
             return parts[0]
         coarsest = max(parts, key=lambda part: coarseness(part.rounding))
-        return replace(coarsest, values=np.stack([part.values for part in parts]))
+        others = {
+            rounding: np.stack([part.others.get(rounding, np.zeros_like(mask)) for part in parts])
+            for rounding, mask in coarsest.others.items()
+        }
+        return replace(coarsest, values=np.stack([part.values for part in parts]), others=others)
 
     def _is_a_copy(self, held: Part) -> bool:
         """Of a tensor that is paired. Tied weights are stored again under each name."""

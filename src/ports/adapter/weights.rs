@@ -17,6 +17,7 @@ use crate::formats::dump::Dump;
 use crate::formats::{map_file, npy, safetensors};
 use crate::plan::weights::{Rounding, StoredSetting, StoredWeight, Unread, WeightFile};
 use crate::plan::{Event, Events, Flow, Plan, Port, StageOutput, StageSink};
+use crate::tensor::Loader;
 
 const READER: Adapter = Adapter { name: "weights", title: "the weights' reader", package: "parity_weights" };
 
@@ -76,6 +77,7 @@ struct ListedWeight {
     stored_as: String,
     format: String,
     rounding: Rounding,
+    other_roundings: Vec<(Rounding, PathBuf)>,
     file: PathBuf,
 }
 
@@ -91,15 +93,25 @@ struct Listing {
     notes: Vec<String>,
 }
 
+fn loader(file: PathBuf) -> Loader {
+    Arc::new(move || npy::read(&file))
+}
+
 impl From<Listing> for WeightFile {
     fn from(Listing { weights, settings, missing, absent, unread, left_to_a_run, .. }: Listing) -> Self {
-        let weight = |ListedWeight { name, tied_to, stored_as, format, rounding, file }| StoredWeight {
-            name,
-            tied_to,
-            stored_as,
-            format,
-            rounding,
-            load: Arc::new(move || npy::read(&file)),
+        let weight = |ListedWeight { name, tied_to, stored_as, format, rounding, other_roundings, file }| {
+            StoredWeight {
+                name,
+                tied_to,
+                stored_as,
+                format,
+                rounding,
+                other_roundings: other_roundings
+                    .into_iter()
+                    .map(|(rounding, mask)| (rounding, loader(mask)))
+                    .collect(),
+                load: loader(file),
+            }
         };
         let weights = weights.into_iter().map(weight).collect();
         Self { settings, weights, missing, absent, unread, left_to_a_run }

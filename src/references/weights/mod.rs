@@ -64,12 +64,39 @@ impl<'a> CheckpointWeights<'a> {
     }
 
     /// What `weight` is judged against, if it is a copy of `original`.
-    pub fn expect(&self, weight: &StoredWeight, stored: &Tensor, original: Tensor) -> Expected {
-        let (limits, rounding) = (self.limits, weight.rounding);
+    pub fn expect(&self, weight: &StoredWeight, stored: &Tensor, original: Tensor) -> Result<Expected> {
+        let mut expected = self.as_rounded(weight, weight.rounding, stored, &original);
+        for (rounding, mask) in &weight.other_roundings {
+            let (mask, other) = (mask()?, self.as_rounded(weight, *rounding, stored, &original));
+            let merge = |own: &Tensor, other: &Tensor, factor: f64| {
+                let value = |at| if mask.at(at) == 0.0 { own.at(at) } else { factor * other.at(at) };
+                Tensor::new(own.shape(), (0..own.len()).map(value).collect())
+            };
+            if mask.len() != original.len() {
+                continue;
+            }
+            if let (Noise::Baseline(own), Noise::Baseline(other)) = (&mut expected.noise, &other.noise) {
+                *own = merge(own, other, 1.0);
+            }
+            if let (Some(own), Some(other)) = (&mut expected.steps, &other.steps) {
+                own.sizes = merge(&own.sizes, &other.sizes, other.limit / own.limit);
+            }
+        }
+        Ok(expected)
+    }
+
+    fn as_rounded(
+        &self,
+        weight: &StoredWeight,
+        rounding: Rounding,
+        stored: &Tensor,
+        original: &Tensor,
+    ) -> Expected {
+        let limits = self.limits;
         let (truth, baseline) = if self.is_calibrated {
-            calibrated::truth_and_baseline(&original, stored, rounding, limits)
+            calibrated::truth_and_baseline(original, stored, rounding, limits)
         } else {
-            (original.clone(), steps::baseline(&original, stored, rounding, limits))
+            (original.clone(), steps::baseline(original, stored, rounding, limits))
         };
         let dtype = match rounding {
             Rounding::Float { dtype, .. } => dtype,
@@ -86,9 +113,7 @@ impl<'a> CheckpointWeights<'a> {
 
     fn expected(&self, item: &Item<'_>) -> Result<Expected> {
         match *item {
-            Item::Weight(weight) => {
-                Ok(self.expect(weight, &(weight.load)()?, self.tensor(weight.original())?))
-            }
+            Item::Weight(weight) => self.expect(weight, &(weight.load)()?, self.tensor(weight.original())?),
             Item::Missing(name) => Ok(Expected::new(item.stage(), self.tensor(name)?, Noise::Unknown)),
             Item::Setting(setting) => {
                 let [_, truth] = setting.tensors();

@@ -46,7 +46,8 @@ pub fn of(
     limits: WeightLimits,
     is_calibrated: bool,
 ) -> Option<Steps> {
-    let factor = if is_calibrated { limits.calibrated_steps } else { 1.0 };
+    let is_weighted = matches!(rounding, Rounding::Grid(grid) if grid.is_weighted);
+    let factor = if is_calibrated || is_weighted { limits.calibrated_steps } else { 1.0 };
     match rounding {
         _ if stored.shape() != truth.shape() => None,
         Rounding::Float { .. } => None,
