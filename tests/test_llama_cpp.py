@@ -69,6 +69,7 @@ def test_the_files_own_tokenizer_and_template_are_judged(judge, seeded, tmp_path
 
 def test_the_tower_is_judged_through_mtmd(judge, checkpoint, tmp_path):
     folder = checkpoint("smolvlm")
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(architectures=["LlamaForCausalLM"]))
     file, projector = write_gguf(folder, tmp_path / "file"), to_gguf(folder, tmp_path / "projector.gguf", "--mmproj")
     result = judge(
         folder, file, "--mmproj", projector, "--image", save_texture(tmp_path / "picture.png", 96, 96), "--keep-going"
@@ -99,3 +100,30 @@ def test_a_crash_is_reported_as_the_runtimes(parity, seeded, tmp_path):
     assert_refused(result, "llama.cpp: the runtime crashed with SIGABRT", "GGML_ASSERT", code=3)
     assert json.loads((result.out / "report.json").read_text())["verdict"] == "incomplete"
     assert_refused(parity(*words, file, env={"LLAMA_CPP": str(tmp_path)}), "micromamba create", code=3)
+
+
+def test_homebrews_layout_is_found_and_the_device_is_recorded(parity, seeded, llama_cpp, tmp_path):
+    """There ggml's headers and libraries are in a formula of their own."""
+    kegs = {"llama": tmp_path / "Cellar/llama.cpp/1", "ggml": tmp_path / "opt/ggml"}
+    for folder, pattern in (("include", "*.h"), ("lib", "lib*")):
+        for file in (llama_cpp / folder).glob(pattern):
+            if keg := kegs["llama"] if "llama" in file.name else kegs["ggml"] if "gg" in file.name else None:
+                (keg / folder).mkdir(parents=True, exist_ok=True)
+                (keg / folder / file.name).symlink_to(file.resolve())
+    # Those that ggml itself needs are found by a path that is relative to its libraries.
+    env = {"LLAMA_CPP": str(kegs["llama"]), "LD_LIBRARY_PATH": str(llama_cpp / "lib"), "XDG_CACHE_HOME": str(tmp_path)}
+    words = ("--port", "llama.cpp", "--artifact", write_gguf(seeded("llama"), tmp_path / "file"), "--prompt", "Hi")
+    result = parity("run", "--model", seeded("llama"), *words, "--max-new-tokens", 1, env=env)
+    assert_passes(result)
+    assert result.report["provenance"]["port"]["versions"]["device"] == "CPU"
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_qwen_tower_is_judged_through_mtmd(judge, shared_checkpoint, tmp_path, family):
+    folder, picture = shared_checkpoint(family), save_texture(tmp_path / "picture.png", 224, 224)
+    file, projector = write_gguf(folder, tmp_path / "file"), to_gguf(folder, tmp_path / "projector.gguf", "--mmproj")
+    result = judge(folder, file, "--mmproj", projector, "--image", picture, "--keep-going", "--no-diagnosis")
+    assert {"input.pixel_values", "model.visual.blocks.1", "step.1.model.language_model.layers.0"} < set(
+        stages(result, "pass")
+    ), result
+    assert_passes(result)

@@ -5,8 +5,9 @@ import onnx
 import pytest
 import torch
 
-from helpers import assert_passes, assert_refused, breach, stages
-from runtimes.to_onnx import export, load, to_four_bits, to_int8, without_names
+from helpers import PICTURES, assert_passes, assert_refused, breach, stages
+from runtimes.converters import to_onnx, twin
+from runtimes.to_onnx import export, export_in_parts, load, to_bitsandbytes, to_four_bits, to_int8, without_names
 
 TIED = {"tie_word_embeddings": True}
 
@@ -29,6 +30,7 @@ def to_blocks_of_int8(path, out):
     ("model", "settings", "dtype", "convert", "stage"),
     [
         ("bert", {}, torch.float32, without_names, "encoder.layer.0"),
+        ("bert", {}, torch.float32, to_bitsandbytes, "encoder.layer.0"),
         ("gpt2", {}, torch.float32, to_int8, "step.1.transformer.h.0"),
         ("llama", TIED, torch.float16, as_it_is, "step.1.model.layers.0"),
         ("llama", TIED, torch.float32, to_blocks_of_int8, "step.1.model.layers.0"),
@@ -45,7 +47,12 @@ def test_an_honest_export_passes(judge, seeded, tmp_path, model, settings, dtype
 
 def test_a_dynamo_export_with_its_weights_beside_it_passes(judge, seeded, tmp_path):
     folder = seeded("llama", num_hidden_layers=1)
-    result = judge(folder, export(load(folder), tmp_path / "file.onnx", dynamo=True), "--require-coverage")
+    (tmp_path / "blobs").mkdir()
+    export(load(folder), tmp_path / "blobs/file.onnx", dynamo=True)
+    # As in the hub's cache, each file is a link to one of another name.
+    for at, name in enumerate(("file.onnx", "file.onnx.data")):
+        (tmp_path / name).symlink_to((tmp_path / "blobs" / name).rename(tmp_path / f"blobs/{at}"))
+    result = judge(folder, tmp_path / "file.onnx", "--require-coverage")
     assert_passes(result)
     assert {"weights.model.layers.0.mlp.up_proj.weight", "step.1.model.layers.0"} < set(stages(result))
     (tmp_path / "file.onnx.data").unlink()
@@ -106,3 +113,32 @@ def test_a_graph_that_ignores_its_mask_fails_on_the_padded_batch(judge, seeded, 
 def test_a_run_keeps_the_gaps_of_its_weights(judge, seeded, tmp_path):
     result = judge(seeded("bert"), export(load(seeded("bert")), tmp_path / "file"))
     assert "weights.pooler.dense.weight" in result.report["uncovered"]
+
+
+def test_optimums_encoder_and_decoders_are_judged_together(judge, tmp_path):
+    folder = twin("bart", tmp_path / "model", encoder_layers=2, decoder_layers=2, num_hidden_layers=2)
+    to_onnx((folder, tmp_path, {}))
+    layers = {"model.encoder.layers.1", "model.decoder.layers.1", "step.1.model.decoder.layers.1"}
+    for artifact in ("onnx", "onnx/decoder_model.onnx"):
+        result = judge(folder, tmp_path / artifact)
+        assert_passes(result)
+        assert layers < set(stages(result))
+        assert "padded" in [case["name"] for case in result.report["cases"]]
+
+    # Only the branch for later steps is wrong.
+    merged = onnx.load(tmp_path / "onnx/decoder_model_merged.onnx")
+    later = next(own.g for own in merged.graph.node[0].attribute if own.name == "then_branch")
+    next(node for node in later.node if node.op_type == "Erf" and "layers.1" in node.name).op_type = "Tanh"
+    onnx.save(merged, tmp_path / "onnx/decoder_model_merged.onnx")
+    breach(judge(folder, tmp_path / "onnx", "--no-diagnosis"), "step.1.model.decoder.layers.1")
+    (tmp_path / "onnx/encoder_model.onnx").unlink()
+    assert_refused(judge(folder, tmp_path / "onnx"), "encoder_model.onnx")
+
+
+def test_a_vision_language_export_in_three_files_passes(judge, shared_checkpoint, tmp_path):
+    folder, model = shared_checkpoint("llava"), load(shared_checkpoint("llava"))
+    side = model.config.vision_config.image_size
+    parts = export_in_parts(model, tmp_path / "parts", torch.zeros(1, 3, side, side))
+    result = judge(folder, parts, "--image", PICTURES / "small.png", "--prompt", "Hi")
+    assert_passes(result)
+    assert {"model.vision_tower.encoder.layers.0", "step.1.model.language_model.layers.0"} < set(stages(result))

@@ -58,7 +58,8 @@ FORMATS |= {"compressed-NVFP4": "NVFP4", "genai-int4": "4-bit blocks"}
 @pytest.fixture(scope="module")
 def quantised(seeded, tmp_path_factory):
     """Each format's checkpoint and folder."""
-    models = {"mlx-mxfp4": seeded("mixtral", num_local_experts=4), "genai-int4": seeded("phi3")}
+    # genai takes any layer with as many outputs as the vocabulary has tokens for the head.
+    models = {"mlx-mxfp4": seeded("mixtral", num_local_experts=4), "genai-int4": seeded("phi3", intermediate_size=384)}
     root = tmp_path_factory.mktemp("quantised")
     jobs = [(format, models.get(format) or seeded("llama"), root / format) for format in FORMATS]
     quantise(python_of("quantisers"), jobs)
@@ -80,7 +81,9 @@ def test_each_quantisers_folder_passes_and_fails_once_it_is_damaged(parity, quan
     assert breach(parity("weights", "--model", model, folder))["cause"]["name"] == "scaled-weight"
 
     model, folder = quantised["genai-int4"]
-    assert_passes(parity("run", "--model", model, "--port", "onnx", "--artifact", folder, "--max-new-tokens", 2))
+    assert_passes(
+        parity("run", "--model", model, "--port", "onnx", "--artifact", folder, "--max-new-tokens", 2, "--no-diagnosis")
+    )
     graph = onnx.load(folder / "model.onnx")
     for scales in (tensor for tensor in graph.graph.initializer if "layers" in tensor.name and "scale" in tensor.name):
         scales.raw_data = bytes(len(scales.raw_data))

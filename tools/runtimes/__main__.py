@@ -1,8 +1,7 @@
-"""Judges published checkpoints on llama.cpp and ONNX Runtime, and prints how near each run came to its limits."""
+"""Judges published checkpoints on llama.cpp and ONNX Runtime, and every kind of converted file against its twin."""
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,10 +15,13 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 import forked
 
-from .to_gguf import Tensors, write_gguf
+from .converters import to_gguf, to_onnx
+from .files import file_trials
+from .to_gguf import Tensors, importance, quantise, rewrite
 
 SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 LLAMA_CPP = Path(os.environ.setdefault("LLAMA_CPP", str(Path(__file__).parents[2] / "target/llama.cpp")))
+WHISPER = "openai/whisper-tiny"
 SENTENCE = "On day {}, the keeper counted the ships, trimmed the lamp and wrote down the wind. "
 # The chat template adds a system prompt of its own.
 PROMPTS = {"short": "What is the capital of France, and why?", "long": "".join(map(SENTENCE.format, range(28)))}
@@ -43,17 +45,18 @@ def snapshot(model: str) -> Path:
 def llama_trials(scratch: Path) -> Iterator[Trial]:
     @cache
     def plain() -> Path:
-        return write_gguf(snapshot(SMOLLM), scratch / "F32.gguf")
+        return to_gguf(snapshot(SMOLLM), scratch / "F32.gguf")
 
     @cache
     def quantised(kind: str) -> Path:
-        if kind != "F32":
-            words = [LLAMA_CPP / "bin/llama-quantize", plain(), scratch / f"{kind}.gguf", kind]
-            subprocess.run(list(map(str, words)), check=True, capture_output=True)
-        return plain().with_stem(kind)
+        return plain() if kind == "F32" else quantise(LLAMA_CPP, plain(), scratch / f"{kind}.gguf", kind)
+
+    def weighted() -> Path:
+        matrix = importance(LLAMA_CPP, plain(), Path(__file__).parents[2] / "README.md", scratch / "importance.gguf")
+        return quantise(LLAMA_CPP, plain(), scratch / "weighted.gguf", "Q4_K_M", "--imatrix", matrix)
 
     def faulty(**fault: Any) -> Callable[[], Path]:
-        return lambda: write_gguf(snapshot(SMOLLM), scratch / "faulty.gguf", "Q4_0", **fault)
+        return lambda: rewrite(plain(), scratch / "faulty.gguf", "Q4_0", **fault)
 
     def swap(tensors: Tensors) -> None:
         gate, up = "blk.9.ffn_gate.weight", "blk.9.ffn_up.weight"
@@ -65,6 +68,7 @@ def llama_trials(scratch: Path) -> Iterator[Trial]:
     for kind in ("F32", "F16", "Q8_0", "Q4_0", "Q4_K_M"):
         for length, prompt in PROMPTS.items():
             yield Trial(f"{kind} {length}", SMOLLM, "llama.cpp", partial(quantised, kind), ("--prompt", prompt))
+    yield Trial("Q4_K_M with an importance matrix", SMOLLM, "llama.cpp", weighted)
     faults = {
         "epsilon": (faulty(settings={"attention.layer_norm_rms_epsilon": 1e-6}), "config.rms_norm_eps"),
         "theta": (faulty(settings={"rope.freq_base": 1e4}), "config.rope_theta"),
@@ -89,6 +93,11 @@ def onnx_trials(scratch: Path) -> Iterator[Trial]:
         onnx.save(model, scratch / "faulty.onnx")
         return scratch / "faulty.onnx"
 
+    def whisper() -> Path:
+        to_onnx((snapshot(WHISPER), scratch, {"task": "automatic-speech-recognition-with-past"}))
+        return scratch / "onnx"
+
+    yield Trial("whisper-tiny from optimum", WHISPER, "onnx", whisper)
     for file in ("model", "model_quantized"):
         yield Trial(f"MiniLM {file}", MINILM, "onnx", partial(published, file))
     yield Trial("MiniLM with a wrong scale", MINILM, "onnx", with_a_wrong_scale, breach="encoder.layer.3")
@@ -126,9 +135,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        trials = [*llama_trials(scratch), *onnx_trials(scratch)]
-        chosen = [trial for trial in trials if any(word in trial.name for word in arguments.only)]
-        wrong = [trial.name for trial in chosen if not is_right(trial, (arguments.out or scratch) / trial.name)]
+        runs = [(trial.name, partial(is_right, trial)) for trial in (*llama_trials(scratch), *onnx_trials(scratch))]
+        chosen = {
+            name: judge for name, judge in (*runs, *file_trials()) if any(word in name for word in arguments.only)
+        }
+        wrong = [name for name, judge in chosen.items() if not judge((arguments.out or scratch) / name)]
     sys.exit(f"wrong: {', '.join(wrong)}" if wrong else 0 if chosen else "--only matches no trial")
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import forked
 
@@ -40,7 +41,9 @@ def _to_gguf(source: Path, folder: Path, out: Path, flags: tuple[str, ...], plai
         del sys.modules[name]
     from parity_convert import llama_cpp
 
-    llama_cpp.convert(folder, out.parent, *flags, f"--outfile={out}", plain_vocabulary=plain_vocabulary)
+    # The converter also knows a model by the class in its `text_config`, and says so itself if it does not.
+    with patch.object(llama_cpp, "knows", return_value=True):
+        llama_cpp.convert(folder, out.parent, *flags, f"--outfile={out}", plain_vocabulary=plain_vocabulary)
 
 
 def to_gguf(folder: Path, out: Path, *flags: str, plain_vocabulary: bool = False) -> Path:

@@ -8,6 +8,7 @@ import onnx
 import torch
 import transformers
 from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import Tensor
 
@@ -34,7 +35,12 @@ class Decoder(Encoder):
         places = torch.arange(past[0].shape[2] + input_ids.shape[1])
         is_hidden = (places > places[past[0].shape[2] :, None]) | (attention_mask[:, None, None, :] == 0)
         mask = is_hidden.to(self.model.dtype) * torch.finfo(self.model.dtype).min
-        output = self.model(input_ids=input_ids, attention_mask=mask, position_ids=position_ids, past_key_values=cache)
+        output = self.model(
+            **{"input_ids" if input_ids.ndim == 2 else "inputs_embeds": input_ids},
+            attention_mask=mask,
+            position_ids=position_ids,
+            past_key_values=cache,
+        )
         return output.logits, *(state for layer in cache.layers for state in (layer.keys, layer.values))
 
 
@@ -43,16 +49,22 @@ def load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     return model_class.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 
-def export(model: Any, out: Path, *, dynamo: bool = False) -> Path:
-    config, ids, anything = model.config, torch.tensor([[5, 6, 7]]), torch.export.Dim.DYNAMIC
+def export(model: Any, out: Path, *, dynamo: bool = False, from_embeddings: bool = False) -> Path:
+    config, ids, anything = model.config.get_text_config(), torch.tensor([[5, 6, 7]]), torch.export.Dim.DYNAMIC
     wrapper: Encoder
     arguments: tuple[Any, ...]
     if model.can_generate():
         states = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        past = [torch.zeros(1, heads, 2, 64, dtype=model.dtype) for _ in states]
+        ids = model.get_input_embeddings()(ids) if from_embeddings else ids
+        past = [torch.zeros(1, heads, 2, getattr(config, "head_dim", 64), dtype=model.dtype) for _ in states]
         wrapper, arguments = Decoder(model), (ids, torch.ones(1, 5, dtype=torch.long), torch.tensor([[2, 3, 4]]), past)
-        inputs = ["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{state}" for state in states)]
+        inputs = [
+            "inputs_embeds" if from_embeddings else "input_ids",
+            "attention_mask",
+            "position_ids",
+            *(f"past_key_values.{state}" for state in states),
+        ]
         outputs = ["logits", *(f"present.{state}" for state in states)]
         shapes: list[Any] = [*[{1: anything}] * 3, [{2: anything}] * len(past)]
     else:
@@ -64,6 +76,35 @@ def export(model: Any, out: Path, *, dynamo: bool = False) -> Path:
         torch.onnx.export(
             wrapper.eval(), arguments, out, input_names=inputs, output_names=outputs, dynamo=dynamo, **options
         )
+    return out
+
+
+def export_in_parts(model: Any, out: Path, pixels: Tensor) -> Path:
+    """A vision-language model in three files, as transformers.js takes it. optimum has no such export."""
+
+    class Tower(Encoder):
+        def forward(self, pixel_values: Tensor) -> Tensor:  # type: ignore[override]
+            return torch.cat(list(self.model.get_image_features(pixel_values).pooler_output))
+
+    class Embedder(Encoder):
+        def forward(self, input_ids: Tensor) -> Tensor:  # type: ignore[override]
+            return self.model.get_input_embeddings()(input_ids)
+
+    out.mkdir()
+    ids = torch.tensor([[5, 6, 7]])
+    parts = [(Tower, pixels, "vision_encoder", "pixel_values", "image_features")]
+    for part, example, file, given, output in [*parts, (Embedder, ids, "embed_tokens", "input_ids", "inputs_embeds")]:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            names: dict[str, Any] = {"input_names": [given], "output_names": [output], "dynamic_axes": {given: [0, 1]}}
+            torch.onnx.export(part(model).eval(), (example,), out / f"{file}.onnx", dynamo=False, **names)
+    export(model, out / "decoder_model_merged.onnx", from_embeddings=True)
+    return out
+
+
+def to_bitsandbytes(path: Path, out: Path) -> Path:
+    quantiser = MatMulBnb4Quantizer(onnx.load(path), MatMulBnb4Quantizer.NF4, block_size=64)
+    quantiser.process()
+    onnx.save(quantiser.model.model, out)
     return out
 
 

@@ -16,7 +16,7 @@ from .stored import Stored
 
 SAMPLED_LAYERS, SAMPLED_VALUES = 5, 256
 _STACK = re.compile(r"exp(ert)?s|switch|moe", re.IGNORECASE)
-_NUMBER = re.compile(r"(?<=[./])[0-9]+(?=[./]|$)|^[0-9]+(?=\.)")
+_NUMBER = re.compile(r"(?<=[./])[0-9]+(?=[./])|^[0-9]+(?=\.)")
 
 
 def role_of(name: str) -> str:
