@@ -118,12 +118,14 @@ def test_homebrews_layout_is_found_and_the_device_is_recorded(parity, seeded, ll
     assert result.report["provenance"]["port"]["versions"]["device"] == "CPU"
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-def test_a_qwen_tower_is_judged_through_mtmd(judge, shared_checkpoint, tmp_path, family):
+# Where llama.cpp itself differs: docs/llama-cpp.md says how.
+@pytest.mark.parametrize(
+    ("family", "differs"), [("qwen2_5_vl", "language_model.norm"), ("qwen3_vl", "visual.blocks.0")]
+)
+def test_a_qwen_tower_is_judged_through_mtmd(judge, shared_checkpoint, tmp_path, family, differs):
     folder, picture = shared_checkpoint(family), save_texture(tmp_path / "picture.png", 224, 224)
     file, projector = write_gguf(folder, tmp_path / "file"), to_gguf(folder, tmp_path / "projector.gguf", "--mmproj")
     result = judge(folder, file, "--mmproj", projector, "--image", picture, "--keep-going", "--no-diagnosis")
-    assert {"input.pixel_values", "model.visual.blocks.1", "step.1.model.language_model.layers.0"} < set(
-        stages(result, "pass")
-    ), result
-    assert_passes(result)
+    passed = {"input.pixel_values", "model.visual.blocks.1", "step.1.model.language_model.layers.0"}
+    assert passed < set(stages(result, "pass")), result
+    assert all(name.endswith(differs) for name in stages(result).keys() - stages(result, "pass").keys()), result

@@ -20,7 +20,7 @@ from .listing import Listing
 from .packing import MXFP4, NVFP4
 from .pairing import role_of
 from .settings import HEADS, KEY_VALUE_HEADS, Section
-from .source import Source
+from .source import TOWER, Source
 
 _K = 256
 GRIDS = {"Q4_0": Grid(16, True, 32), "Q5_0": Grid(32, True, 32), "Q8_0": Grid(254, True, 32)}
@@ -61,7 +61,6 @@ _FALCON_H1_FACTORS |= {"attn_output": ["attention_out_multiplier"], "ssm_out": [
 
 _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 _SPLIT = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
-_TOWER = re.compile(r"vision|visual|audio|projector|connector")
 # llama.cpp pools an encoder's output by itself, and has no head for masked words.
 _UNUSED_HEAD = re.compile(
     r"(.*\.)?(pooler|cls\.(predictions|seq_relationship)|lm_head\.(dense|layer_norm|bias))(\..*)?"
@@ -204,7 +203,7 @@ def _in_settings(file: GgufFile, source: Source) -> list[FileTensor]:
 
 def _tensors(file: GgufFile, source: Source, section: Section, listing: Listing) -> tuple[list[FileTensor], set[str]]:
     """Also the checkpoint's tensors that this architecture has a name for."""
-    own = [name for name in source.tensors if file.is_projector == bool(_TOWER.search(name)) and name not in listing]
+    own = [name for name in source.tensors if file.is_projector == bool(TOWER.match(name)) and name not in listing]
     experts = {name: _EXPERT.fullmatch(name) for name in own}
     stacks = {name: expert[1] + expert[3] if expert else name for name, expert in experts.items()}
     stored_names = _stored_names(file, list(dict.fromkeys(stacks.values())))

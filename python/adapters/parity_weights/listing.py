@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -14,11 +13,10 @@ from parity_child import InputError
 from .config import is_number
 from .formats import FileTensor
 from .pairing import Pairing, role_of
-from .source import Source
+from .source import TOWER, Source
 
 UNPAIRED = "neither its name nor its values match one of the checkpoint's tensors"
 NAMED_IN_A_NOTE = 8
-_TOWER = re.compile(r".*?(vision|visual|audio|projector|connector)\w*")
 
 
 def _as_text(value: Any) -> str:
@@ -120,12 +118,13 @@ class Listing:
 
     def lacks_all_like(self, name: str) -> bool:
         """Whether it belongs to a tower, of which the file has nothing."""
-        tower = _TOWER.match(name)
+        tower = TOWER.match(name)
         return bool(tower) and not any(other.startswith(tower[0]) for other in self._weights if tower)
 
     def require(self, is_due: Callable[[str], bool]) -> None:
         """Says which of the checkpoint's tensors the file should hold."""
-        self._missing += [name for name in self._source.tensors if name not in self and is_due(name)]
+        lacking = (name for name in self._source.tensors if name not in self and is_due(name))
+        self._missing += [name for name in lacking if not self._source.is_past_the_features(name)]
 
     def add_unread(self, name: str, reason: str, *, is_setting: bool = False) -> None:
         self._unread.setdefault((name, is_setting), reason)

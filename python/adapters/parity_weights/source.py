@@ -14,6 +14,7 @@ _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 # Older checkpoints store these, and transformers computes them.
 _COMPUTED = re.compile(r".*(inv_freq|\.masked_bias|position_ids|token_type_ids)")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+TOWER = re.compile(r".*?(vision|visual|audio|projector|connector)\w*")
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -63,6 +64,12 @@ class Source:
         layer, depth = re.search(r"(?:^|model\.)layers\.([0-9]+)\.", name), self.text_config.get("num_hidden_layers")
         is_extra = bool(layer and depth and self.text_config.get("num_nextn_predict_layers") and int(layer[1]) >= depth)
         return is_extra or "mtp" in name.split(".")
+
+    def is_past_the_features(self, name: str) -> bool:
+        """Whether it is in a tower's layer after the one whose output the model takes, as LLaVA's last is."""
+        layer, taken = re.search(r"vision.*\.layers\.([0-9]+)\.", name), self.config.get("vision_feature_layer")
+        depth = (self.config.get("vision_config") or {}).get("num_hidden_layers")
+        return bool(layer and depth and isinstance(taken, int) and int(layer[1]) >= taken % (depth + 1))
 
     def is_input_major(self, name: str) -> bool:
         return self.config.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.fullmatch(name))
