@@ -25,7 +25,7 @@ fn harness() {
 
     let project = std::fs::read_to_string("pyproject.toml").expect("pyproject.toml is beside Cargo.toml");
     let is_oracle = |requirement: &&str| {
-        ["torch", "transformers"]
+        ["msgspec", "torch", "transformers"]
             .iter()
             .any(|name| requirement.starts_with(name) && requirement.contains(">="))
     };

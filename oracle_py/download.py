@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
-# Sub-folders hold conversions, and `consolidated` is the same weights again under other names.
-UNWANTED = ["*/*", "consolidated*"]
+# Sub-folders hold conversions, but for the numbered ones of sentence-transformers. `consolidated` is the same
+# weights again under other names.
+UNWANTED = ["[!0-9]*/*", "consolidated*"]
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -27,7 +27,8 @@ class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # typ
         return importlib.util.spec_from_loader(fullname, self) if self.get_filename(fullname) in self.sources else None
 
 
-def root(sources: dict[str, str]) -> Any:
+def root(sources: dict[str, str], with_transformers: bool) -> Any:
+    """`with_transformers` imports that library now, while Rust has other work, and not with the first model."""
     # Idle torch threads would otherwise spin on the cores that the port needs next.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     # Large tensors then take a fault for every 2 MiB, and not for every page.
@@ -38,7 +39,10 @@ def root(sources: dict[str, str]) -> Any:
     # The imports make a million objects that all live on; collecting among them only costs time.
     gc.disable()
     try:
-        return importlib.import_module("parity_oracle.bridge").Root()
+        if with_transformers and importlib.util.find_spec("transformers"):
+            importlib.import_module("parity_oracle.backends.transformers.checkpoint")
+        gateway = importlib.import_module("parity_oracle.protocol.wire").Gateway
+        return gateway(importlib.import_module("parity_oracle.rpc.root").Root())
     finally:
         gc.freeze()
         gc.enable()

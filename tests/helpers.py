@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
@@ -88,3 +90,14 @@ def png(height, width, depth, colour, rows):
     header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
     data = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
+
+
+def skip_unless_served(model):
+    """A mirror of the hub may lack a model. Hugging Face's own client asks, so that no fault of parity's is hidden."""
+    try:
+        snapshot_download(model, allow_patterns=["config.json"])
+    except OSError as error:
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if status not in (403, 404):
+            raise
+        pytest.skip(f"the hub answers {status} for {model}")

@@ -98,7 +98,7 @@ starts_ray = pytest.mark.skipif(not os.environ.get("PARITY_TEST_RAY"), reason="s
 
 TWO_NODES = """
 import sys
-from parity_oracle.cluster.crew import keeping_to_this_machine
+from parity_oracle.rpc.ray.ray_pool import keeping_to_this_machine
 with keeping_to_this_machine():
     from ray.cluster_utils import Cluster
     cluster = Cluster()
@@ -141,7 +141,7 @@ def test_two_nodes_give_the_report_of_one_machine_although_a_worker_dies(parity,
 
 SWITCH_AFTER_AN_IMPORT = """
 import os, ray
-from parity_oracle.cluster.crew import keeping_to_this_machine
+from parity_oracle.rpc.ray.ray_pool import keeping_to_this_machine
 ray._private.services.node_ip_address_from_perspective = lambda address: "every interface"
 before = dict(os.environ)
 with keeping_to_this_machine():

@@ -10,18 +10,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import sweep
-from helpers import PICTURES, SMOLLM, SMOLVLM, assert_exact_tokens, assert_passes, breach, stages
-
-
-def skip_unless_served(model):
-    """A mirror of the hub may lack a model. Hugging Face's own client asks, so that no fault of parity's is hidden."""
-    try:
-        snapshot_download(model, allow_patterns=["config.json"])
-    except OSError as error:
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if status not in (403, 404):
-            raise
-        pytest.skip(f"the hub answers {status} for {model}")
+from helpers import PICTURES, SMOLLM, SMOLVLM, assert_exact_tokens, assert_passes, breach, skip_unless_served, stages
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

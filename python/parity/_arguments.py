@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import json
 import numbers
 import os
 import re
@@ -16,7 +15,7 @@ from parity_recorder._arrays import dtype_name
 from ._command import run_cold
 
 
-def _path(argument: str, value: Any, other_forms: str) -> str:
+def path_of(argument: str, value: Any, other_forms: str) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"`{argument}` must be {other_forms}a path, not {type(value).__name__}.")
     return os.fsdecode(value)
@@ -34,7 +33,7 @@ def tensor_file(argument: str, value: Any, scratch: Path) -> str:
         value = recorder
     if isinstance(value, Recorder):
         return str(value.save(path))
-    return _path(argument, value, "a Recorder, a dict of arrays or ")
+    return path_of(argument, value, "a Recorder, a dict of arrays or ")
 
 
 def dtype_word(value: Any) -> str:
@@ -43,7 +42,7 @@ def dtype_word(value: Any) -> str:
 
 def map_file(value: Any, scratch: Path) -> str:
     if not isinstance(value, Mapping):
-        return _path("map", value, "a dict or ")
+        return path_of("map", value, "a dict or ")
     # Imported here, so that recording needs numpy alone.
     import tomli_w
 
@@ -58,27 +57,8 @@ def map_file(value: Any, scratch: Path) -> str:
     return str(path)
 
 
-def model_folder(model: Any, processor: Any, scratch: Path) -> str:
-    if not hasattr(model, "save_pretrained"):
-        if processor is not None:
-            raise TypeError("`processor` goes with a model in memory. A checkpoint has its own, so leave it out.")
-        return _path("model", model, "a transformers model, a hub id or ")
-    if processor is not None and not hasattr(processor, "save_pretrained"):
-        raise TypeError(f"`processor` must be a transformers processor or tokenizer, not {type(processor).__name__}.")
-    folder = scratch / "model"
-    model.save_pretrained(folder)
-    if processor is not None:
-        processor.save_pretrained(folder)
-    # A subclass saves its own name, which the oracle cannot load. Its reference is the class that it extends.
-    stock = [base.__name__ for base in type(model).__mro__ if base.__module__.startswith("transformers.models.")]
-    if stock:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        (folder / "config.json").write_text(json.dumps(config | {"architectures": stock[:1]}), encoding="utf-8")
-    return str(folder)
-
-
 def out_folder(value: Any) -> Path:
-    return Path(_path("out", value, ""))
+    return Path(path_of("out", value, ""))
 
 
 @functools.cache
@@ -114,4 +94,4 @@ def option_flags(options: Mapping[str, Any], scratch: Path) -> Iterator[str]:
             elif isinstance(value, numbers.Real) and not isinstance(value, bool):
                 yield f"{flag}={value}"
             else:
-                yield f"{flag}={_path(argument, value, 'a string, a number or ')}"
+                yield f"{flag}={path_of(argument, value, 'a string, a number or ')}"

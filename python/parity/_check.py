@@ -8,7 +8,7 @@ from typing import Any
 
 from parity_recorder import Recorder
 
-from . import _arguments, _command
+from . import _arguments, _command, _models
 
 PathLike = str | os.PathLike[str]
 Tensors = Recorder | Mapping[str, Any] | PathLike
@@ -35,10 +35,11 @@ def check(
     out: PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Judges a trace against Hugging Face eager, as `parity run --trace` does, and returns the report.
+    """Judges a trace against a reference, as `parity run --trace` does, and returns the report.
 
-    `model` is a checkpoint folder, a hub id, or a transformers model whose config and weights are the
-    reference's. `options` are the command's other flags, such as `require_coverage=True`.
+    `model` is a checkpoint folder, a hub id, or the reference itself: a model of transformers, PEFT or
+    sentence-transformers, or any other torch module.
+    `options` are the command's other flags, such as `require_coverage=True`.
 
     A breach raises `AssertionError` with the report's summary. Anything else short of a pass raises
     `RuntimeError`. Without `out`, the report goes to a temporary folder, which is kept unless it passes.
@@ -56,7 +57,7 @@ def check(
         if weights is not None:
             flags.append(f"--weights={_arguments.tensor_file('weights', weights, scratch)}")
         flags.append(f"--trace={_arguments.tensor_file('trace', trace, scratch)}")
-        flags.append(f"--model={_arguments.model_folder(model, processor, scratch)}")
+        flags.append(_models.model_flag(model, processor, scratch))
         folder = _arguments.out_folder(out) if out else new_report_folder()
         # The warm worker has this environment's packages, and `python` asks for another's.
         run = _command.run_cold if options.get("python") else _command.run_warm

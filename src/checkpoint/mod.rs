@@ -1,7 +1,9 @@
 //! A checkpoint folder as people really have it. The port and the oracle both read through here,
 //! so a quirk of the files is mended once; what the values mean is for each of them to decide.
 
+mod additions;
 mod config;
+mod function;
 mod generation;
 mod hub;
 mod shards;
@@ -14,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use config::Section;
+pub use function::Function;
 pub use generation::Generation;
 pub use hub::Needs;
 use rayon::prelude::*;
@@ -56,6 +59,10 @@ pub struct Checkpoint {
     watches: Vec<Watch>,
     /// Set for a fixture, whose weights are seeded and whose folder is removed with it.
     pub scratch: Option<TempDir>,
+    /// The folder of a PEFT adapter that lies over it.
+    pub adapter: Option<PathBuf>,
+    /// Set where a user's code makes the model. The folder is then that of the code.
+    pub function: Option<Function>,
 }
 
 fn settings_files(folder: &Path) -> Result<Vec<String>> {
@@ -74,6 +81,22 @@ fn watch_settings(folder: &Path) -> Result<Vec<Watch>> {
 }
 
 impl Checkpoint {
+    fn new(folder: PathBuf, label: &str, config: Section) -> Self {
+        Self {
+            folder,
+            label: label.to_owned(),
+            revision: None,
+            hub_id: None,
+            config,
+            mended_config: None,
+            shards: OnceLock::new(),
+            watches: Vec::new(),
+            scratch: None,
+            adapter: None,
+            function: None,
+        }
+    }
+
     /// Reads and checks the settings, and no weights.
     pub fn open(folder: &Path, label: &str) -> Result<Self> {
         let path = folder.join("config.json");
@@ -94,17 +117,7 @@ impl Checkpoint {
         let in_hub_cache = folder.parent().is_some_and(|parent| parent.ends_with("snapshots"));
         let revision =
             folder.file_name().filter(|_| in_hub_cache).map(|name| name.to_string_lossy().into_owned());
-        let checkpoint = Self {
-            folder,
-            label: label.to_owned(),
-            revision,
-            hub_id: None,
-            config,
-            mended_config,
-            shards: OnceLock::new(),
-            watches,
-            scratch: None,
-        };
+        let checkpoint = Self { revision, mended_config, watches, ..Self::new(folder, label, config) };
         FILES_OF_VALUES.iter().try_for_each(|file| values::refuse_quoted(&checkpoint.settings(file)?))?;
         Generation::read(&checkpoint.settings(generation::FILE)?)?;
         Ok(checkpoint)
@@ -199,10 +212,18 @@ impl Checkpoint {
     /// The SHA-256 of each file that a run reads, as it was when parity first read it.
     pub fn file_hashes(&self) -> Result<BTreeMap<String, String>> {
         let shards = self.shards()?;
-        let hashes = [settings_files(&self.folder)?, shards.files.clone()]
-            .concat()
+        let files = match &self.function {
+            Some(Function { file, .. }) => {
+                vec![(file.file_name().unwrap_or_default().to_string_lossy().into_owned(), file.clone())]
+            }
+            None => {
+                let names = settings_files(&self.folder)?.into_iter().chain(shards.files.clone());
+                names.map(|name| (name.clone(), self.folder.join(name))).chain(self.added_files()?).collect()
+            }
+        };
+        let hashes = files
             .into_par_iter()
-            .map(|name| digest::of_file(&self.folder.join(&name)).map(|hash| (name, hash)))
+            .map(|(name, path)| digest::of_file(&path).map(|hash| (name, hash)))
             .collect();
         self.watches.iter().chain(&shards.watches).try_for_each(Watch::check)?;
         hashes
@@ -217,7 +238,9 @@ impl Checkpoint {
                 .map_err(|cause| Error::writing(copy.path(), cause))
         };
         for name in settings_files(&self.folder)? {
-            if name == shards::INDEX || name.starts_with("chat_template.") {
+            if [shards::INDEX, additions::ADAPTER_CONFIG].contains(&name.as_str())
+                || name.starts_with("chat_template.")
+            {
                 continue;
             }
             // A file that is not text cannot be one that transformers parses as text.
@@ -227,6 +250,16 @@ impl Checkpoint {
                         .map_err(|cause| Error::writing(copy.path(), cause))?
                 }
                 _ => link(&name, &name)?,
+            }
+        }
+        for (name, path) in self.added_files()? {
+            let to = copy.path().join(&name);
+            if name.ends_with(".json") {
+                files::write_json(&to, &text::read_json::<Value>(&path)?)?;
+            } else {
+                std::fs::create_dir_all(to.parent().unwrap_or(&to))
+                    .and_then(|()| symlink(&path, &to))
+                    .map_err(|cause| Error::writing(&to, cause))?;
             }
         }
         // A video processor falls back on this file, and not on the section that may replace it.

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::options::{MediaArgs, ModelArgs, OracleArgs};
+use super::options::{MediaArgs, ModelArgs, OracleArgs, SoundArgs};
+use crate::checkpoint::{Checkpoint, Needs};
 use crate::error::{Result, refuse};
 use crate::files::folders;
 use crate::formats::capture;
 use crate::plan::request::Request;
+use crate::ports::iree::fixture::DEFAULT_GEOMETRY;
 use crate::ports::iree::media::decode;
 use crate::references::oracle::ModelOracle;
 use crate::report::{Progress, say_line};
@@ -20,6 +22,8 @@ pub struct CaptureArgs {
     model: ModelArgs,
     #[command(flatten)]
     media: MediaArgs,
+    #[command(flatten)]
+    sound: SoundArgs,
     #[command(flatten)]
     oracle: OracleArgs,
     /// f32, bf16 or f16
@@ -33,6 +37,12 @@ pub struct CaptureArgs {
     out: PathBuf,
 }
 
+impl CaptureArgs {
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        self.model.checkpoint(Needs::WeightsForTheOracle, DEFAULT_GEOMETRY, None)
+    }
+}
+
 pub fn run(args: &CaptureArgs) -> Result<()> {
     if args.suite {
         return suite(args);
@@ -43,12 +53,12 @@ pub fn run(args: &CaptureArgs) -> Result<()> {
     if args.out.extension().is_some_and(|extension| extension == "npz" || extension == "npy") {
         refuse!("a capture is a safetensors file. Give --out that extension.");
     }
-    let Some(request) = args.media.request(1)? else {
-        refuse!("there is nothing to run. Give --prompt, --image or both.")
+    let Some(request) = args.sound.request(&args.media)? else {
+        refuse!("there is nothing to run. Give --prompt, --image or both, or --audio.")
     };
     request.files().try_for_each(decode::check)?;
     args.oracle.start()?;
-    let (checkpoint, progress) = (args.model.open()?, Progress::start());
+    let (checkpoint, progress) = (args.checkpoint()?, Progress::start());
     progress.show("running the oracle");
     let tensors =
         ModelOracle::load(&checkpoint, args.oracle.trust_remote_code)?.capture(&request, args.dtype)?;
@@ -62,10 +72,10 @@ pub fn run(args: &CaptureArgs) -> Result<()> {
 
 fn suite(args: &CaptureArgs) -> Result<()> {
     folders::refuse_occupied(&args.out)?;
-    let request = args.media.request(1)?;
+    let request = args.sound.request(&args.media)?;
     request.iter().flat_map(Request::files).try_for_each(decode::check)?;
     args.oracle.start()?;
-    let (checkpoint, progress) = (args.model.open()?, Progress::start());
+    let (checkpoint, progress) = (args.checkpoint()?, Progress::start());
     let oracle = ModelOracle::load(&checkpoint, args.oracle.trust_remote_code)?;
     let (cases, notes) = oracle.plan_suite(request.as_ref())?;
     folders::publish(&args.out, false, |draft| {

@@ -53,7 +53,12 @@ impl Pin {
         {
             refuse!("{} is pinned at revision {pinned}, and this is {found}. {REMEDY}", checkpoint.label);
         }
-        match first_change(&self.files, &checkpoint.file_hashes()?) {
+        let mut found = checkpoint.file_hashes()?;
+        // Locks of earlier releases hold no file of a sub-folder.
+        if !self.files.keys().any(|name| name.contains('/')) && checkpoint.adapter.is_none() {
+            found.retain(|name, _| !name.contains('/'));
+        }
+        match first_change(&self.files, &found) {
             Some((file, change)) => refuse!(
                 "{} {change} since {} was pinned. {REMEDY}",
                 checkpoint.folder.join(file).display(),

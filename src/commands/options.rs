@@ -72,7 +72,7 @@ impl ModelArgs {
             (Some(model), family) => (model, family),
             (None, Some(family)) => {
                 let geometry = self.geometry.as_deref().unwrap_or(default_geometry);
-                return Fixture { family, geometry, seed: self.seed }.checkpoint(needs == Needs::Weights);
+                return Fixture { family, geometry, seed: self.seed }.checkpoint(needs != Needs::ConfigsOnly);
             }
             (None, None) => refuse!(
                 "say which model: --family NAME for a built-in fixture, or --model with a folder or a hub id."
@@ -80,6 +80,7 @@ impl ModelArgs {
         };
         let checkpoint = Checkpoint::locate(
             &lock.and_then(|lock| lock.at_pinned_revision(model)).unwrap_or_else(|| model.clone()),
+            needs == Needs::WeightsForTheOracle,
         )?;
         if let Some(family) =
             family.filter(|family| checkpoint.model_type().is_ok_and(|found| !family.reads(&found)))
@@ -154,6 +155,22 @@ impl MediaArgs {
             prompt,
             self.max_new_tokens.unwrap_or(default_new_tokens),
         )))
+    }
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct SoundArgs {
+    /// A WAV or FLAC file, from which a speech model's features are made
+    #[arg(long, conflicts_with_all = ["images", "video", "prompt"], value_name = "FILE")]
+    pub audio: Option<PathBuf>,
+}
+
+impl SoundArgs {
+    /// That of the sound, or else of the other media.
+    pub fn request(&self, media: &MediaArgs) -> Result<Option<Request>> {
+        let Some(path) = &self.audio else { return media.request(1) };
+        let silent = Request::user_turn(Vec::new(), None, "", media.max_new_tokens.unwrap_or(1));
+        Ok(Some(Request { audio: Some(Picture::read(path)?), ..silent }))
     }
 }
 

@@ -74,6 +74,7 @@ pub struct RequestPlan {
     pub stages: Vec<PlannedStage>,
     pub gaps: Gaps,
     /// Where only the reference knows it.
+    #[serde(rename = "row_labels")]
     pub backdrop: Option<Backdrop>,
     /// Follows the names of the request's stages.
     #[serde(skip)]

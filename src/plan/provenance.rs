@@ -22,7 +22,7 @@ pub enum Provenance {
     Checkpoint {
         model: String,
         revision: Option<String>,
-        /// `seeded` or `published`.
+        /// `seeded`, `published` or `unknown`.
         weights: &'static str,
         sha256: BTreeMap<String, String>,
     },

@@ -9,7 +9,7 @@ use crate::error::{Result, refuse};
 use crate::files::{digest, folders, text};
 use crate::limits;
 
-/// A picture file's bytes. Each side decodes them for itself.
+/// The bytes of a picture's file, or a sound's. Each side decodes them for itself.
 #[derive(Clone, Debug)]
 pub struct Picture {
     pub name: String,
@@ -71,6 +71,8 @@ pub struct Request {
     pub messages: Vec<Message>,
     pub pictures: Vec<Picture>,
     pub video: Option<Video>,
+    /// Only the oracle reads it.
+    pub audio: Option<Picture>,
     pub max_new_tokens: usize,
     /// Overrides the patch cap of a processor that has one.
     pub patch_cap: Option<usize>,
@@ -90,6 +92,7 @@ impl Request {
             messages: vec![Message { role: "user".into(), parts }],
             pictures,
             video,
+            audio: None,
             max_new_tokens,
             patch_cap: None,
         }
@@ -122,7 +125,8 @@ impl Request {
 
     /// Covers the text and the media, and not how many tokens are asked for.
     pub fn digest(&self) -> String {
-        let files: Vec<String> = self.files().map(|file| digest::of(&file.bytes)).collect();
+        let files: Vec<String> =
+            self.files().chain(&self.audio).map(|file| digest::of(&file.bytes)).collect();
         digest::of(
             json!([
                 self.conversation(true),

@@ -28,7 +28,7 @@ pub struct Runtime {
 }
 
 /// The first is the default. [`trace::RUNTIME`] is chosen by `--trace`.
-pub const RUNTIMES: [&Runtime; 6] = [
+pub const RUNTIMES: [&Runtime; 7] = [
     &iree::RUNTIME,
     &adapter::mlx::RUNTIME,
     &adapter::mlx_lm::RUNTIME,

@@ -9,9 +9,9 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from ..evidence.shares import NoiseMetric, dot
+from ..protocol.limits import Limits
 from .hypothesis import Hypothesis
-from .limits import Limits
-from .shares import Gauge, dot
 
 SPELT_RIVALS = 3
 
@@ -52,7 +52,7 @@ class Verdicts:
 
     def __init__(
         self,
-        gauge: Gauge,
+        metric: NoiseMetric,
         truth: Tensor,
         limits: Limits,
         *,
@@ -61,77 +61,83 @@ class Verdicts:
         suspects: Sequence[Candidate] = (),
         tried: Sequence[Candidate] = (),
     ) -> None:
-        self._gauge, self._truth, self._limits, self._is_in_the_model = gauge, truth, limits, is_in_the_model
+        self._metric, self._truth, self._limits, self._is_in_the_model = metric, truth, limits, is_in_the_model
         self._suspects, self._tried = suspects, tried
-        self._habits = limits.causes.habits_f32 if gauge.is_f32 else limits.causes.habits_half
+        self._habits = limits.causes.habits_f32 if metric.is_f32 else limits.causes.habits_half
         if is_end_to_end:
             self._habits = limits.end_to_end.least_floors
 
     def _direction(self, candidate: Candidate) -> Tensor:
-        return self._gauge.between(candidate.truth, self._truth)
+        return self._metric.between(candidate.truth, self._truth)
 
     def explains(self, candidate: Candidate) -> bool:
-        gauge, causes = self._gauge, self._limits.causes
-        if gauge.is_exact:
+        metric, causes = self._metric, self._limits.causes
+        if metric.is_exact:
             return True
-        error, left = gauge.distance(self._truth), gauge.distance(candidate.truth)
+        error, left = metric.distance(self._truth), metric.distance(candidate.truth)
         removes_most = left**2 - 1 <= causes.unexplained * (error**2 - 1) and left < error
         if not self._suspects:
             return removes_most
         # Below the floor a norm cannot tell what is left from rounding, but a share can.
         if not self._has_the_evidence(candidate) or self._leaves_another_fault(candidate):
             return False
-        is_honest = left <= (causes.honest_f32 if gauge.is_f32 else causes.honest_half)
+        is_honest = left <= (causes.honest_f32 if metric.is_f32 else causes.honest_half)
         return not candidate.hypothesis.is_odd or ((removes_most or is_honest) and not self._is_uneven(candidate))
 
     def _has_the_evidence(self, candidate: Candidate) -> bool:
         """A suspect's evidence may come from many stages. It speaks as well for any fault that would have given it."""
-        own, suspects = self._direction(candidate), map(self._direction, self._suspects)
-        if any(abs(dot(own, one) - dot(one, one)) <= self._limits.misfit * dot(one, one) for one in suspects):
+        reference, suspects = self._direction(candidate), map(self._direction, self._suspects)
+        if any(abs(dot(reference, one) - dot(one, one)) <= self._limits.misfit * dot(one, one) for one in suspects):
             return True
-        return self._limits.shows(self._gauge.share(self._gauge.between(self._gauge.port, self._truth), own))
+        return self._limits.shows(self._metric.share(self._metric.between(self._metric.port, self._truth), reference))
 
-    def _matters(self, energy: float, own: Tensor) -> bool:
+    def _matters(self, energy: float, reference: Tensor) -> bool:
         """Whether so much squared error is too much for the fault `own` to leave."""
-        return energy > max(self._limits.causes.unexplained * dot(own, own), (self._habits * self._gauge.noise) ** 2)
+        return energy > max(
+            self._limits.causes.unexplained * dot(reference, reference), (self._habits * self._metric.noise) ** 2
+        )
 
     def _leaves_another_fault(self, candidate: Candidate) -> bool:
-        own, rest = self._direction(candidate), self._gauge.between(self._gauge.port, candidate.truth)
+        reference, rest = self._direction(candidate), self._metric.between(self._metric.port, candidate.truth)
         for other in map(self._direction, self._tried):
-            share = self._gauge.share(rest, other - own * (dot(other, own) / max(dot(own, own), 1e-30)))
+            share = self._metric.share(
+                rest, other - reference * (dot(other, reference) / max(dot(reference, reference), 1e-30))
+            )
             is_clear = abs(share.value) >= self._limits.standard_errors * share.standard_error
-            if is_clear and self._matters(share.value * share.along, own):
+            if is_clear and self._matters(share.value * share.along, reference):
                 return True
         return False
 
     def _is_uneven(self, candidate: Candidate) -> bool:
         """A fitted number is only a mean, if rows or channels each want their own more than the baseline's do."""
-        gauge = self._gauge
-        own, rest = self._direction(candidate), gauge.between(gauge.port, candidate.truth)
+        metric = self._metric
+        reference, rest = self._direction(candidate), metric.between(metric.port, candidate.truth)
         for axis in (0, 1):
-            energies = own.square().sum(axis).clamp(min=1e-30)
-            port, honest = ((error * own).sum(axis).square() / energies for error in (rest, gauge.baseline_error))
-            excess = port - honest * max(1.0, gauge.floors(rest)) ** 2
+            energies = reference.square().sum(axis).clamp(min=1e-30)
+            port, honest = (
+                (error * reference).sum(axis).square() / energies for error in (rest, metric.baseline_error)
+            )
+            excess = port - honest * max(1.0, metric.floors(rest)) ** 2
             total = float(excess.sum())
-            if total > self._limits.causes.standard_errors * float(excess.norm()) and self._matters(total, own):
+            if total > self._limits.causes.standard_errors * float(excess.norm()) and self._matters(total, reference):
                 return True
         return False
 
     def beats(self, one: Candidate, other: Candidate) -> bool:
-        gauge = self._gauge
-        if gauge.is_exact:
+        metric = self._metric
+        if metric.is_exact:
             return False
-        step = gauge.between(one.truth, other.truth)
-        if gauge.floors(step) < self._habits or self.is_same(one, other):
+        step = metric.between(one.truth, other.truth)
+        if metric.floors(step) < self._habits or self.is_same(one, other):
             return False
-        share = gauge.share(gauge.between(gauge.port, other.truth), step)
+        share = metric.share(metric.between(metric.port, other.truth), step)
         return share.value - 0.5 > self._limits.causes.standard_errors * share.standard_error
 
     def is_same(self, one: Candidate, other: Candidate) -> bool:
-        gauge, causes = self._gauge, self._limits.causes
-        if gauge.is_exact or not self._is_in_the_model:
+        metric, causes = self._metric, self._limits.causes
+        if metric.is_exact or not self._is_in_the_model:
             return one.hypothesis.detail == other.hypothesis.detail
-        if gauge.floors(gauge.between(one.truth, other.truth)) < causes.same_floors:
+        if metric.floors(metric.between(one.truth, other.truth)) < causes.same_floors:
             return True
         if not (one.hypothesis.fit or other.hypothesis.fit):
             return False
@@ -144,7 +150,7 @@ class Verdicts:
         explaining = [candidate for candidate in passing if self.explains(candidate)]
         fewest = min((candidate.faults for candidate in explaining), default=1)
         simplest = [candidate for candidate in explaining if candidate.faults == fewest]
-        if fewest > 1 and not self._gauge.is_f32:
+        if fewest > 1 and not self._metric.is_f32:
             # Two free numbers can mimic much, and 16 bits leave too little room to tell.
             simplest = [candidate for candidate in simplest if not candidate.hypothesis.is_odd]
         # Below the floor, an edit that explains too little still refutes one that fits worse.

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..taps import selected, with_selected
-from .hypothesis import Around, Change
-from .scene import Scene
-from .watcher import first_tensor
+from ..engine.change import Around, Change
+from ..engine.taps import selected, with_selected
+from ..engine.watcher import first_tensor
+from .context import StageContext
 
 
 @contextmanager
@@ -31,24 +31,24 @@ def attribute(owner: Any, name: str, value: Any) -> Callable[[], Any]:
     return partial(_entry, vars(owner), getattr(owner, "attribute_map", {}).get(name, name), value)
 
 
-def with_attributes(scene: Scene, places: list[tuple[str, str]], value: Any) -> Change:
+def with_attributes(context: StageContext, places: list[tuple[str, str]], value: Any) -> Change:
     """`places` are modules' paths, each with an attribute's name."""
-    patches = [attribute(scene.modules[path], name, value) for path, name in places]
+    patches = [attribute(context.modules[path], name, value) for path, name in places]
     return Change(patches=patches, patched=[path for path, _ in places])
 
 
-def stored(scene: Scene, name: str) -> Tensor:
+def stored(context: StageContext, name: str) -> Tensor:
     """A weight or a buffer by its name in the checkpoint, as the oracle reads it."""
     path, _, key = name.rpartition(".")
-    module = scene.modules[path]
-    own: Any = dict.get(module._parameters, key, dict.get(module._buffers, key))
-    overlay: dict[int, Tensor] = scene.script.oracle.weights.overlay
-    return overlay.get(id(own), own).detach()
+    module = context.modules[path]
+    reference: Any = dict.get(module._parameters, key, dict.get(module._buffers, key))
+    overlay: dict[int, Tensor] = context.script.oracle.weights.overlay
+    return overlay.get(id(reference), reference).detach()
 
 
 @contextmanager
-def _weight(weights: Any, own: Tensor, make: Callable[[], Tensor]) -> Iterator[None]:
-    with _entry(weights.overlay, id(own), make().contiguous()):
+def _weight(weights: Any, reference: Tensor, make: Callable[[], Tensor]) -> Iterator[None]:
+    with _entry(weights.overlay, id(reference), make().contiguous()):
         yield
 
 
@@ -59,16 +59,16 @@ def buffer(module: Any, key: str, make: Callable[[], Tensor]) -> Iterator[None]:
         yield
 
 
-def with_tensors(scene: Scene, makers: Mapping[str, Callable[[], Tensor]]) -> Change:
+def with_tensors(context: StageContext, makers: Mapping[str, Callable[[], Tensor]]) -> Change:
     """By name in the checkpoint. Each tensor is made only while it is needed."""
     patches: list[Callable[[], Any]] = []
     for name, make in makers.items():
         path, _, key = name.rpartition(".")
-        own = dict.get(scene.modules[path]._parameters, key)
-        if own is None:
-            patches.append(partial(buffer, scene.modules[path], key, make))
+        reference = dict.get(context.modules[path]._parameters, key)
+        if reference is None:
+            patches.append(partial(buffer, context.modules[path], key, make))
         else:
-            patches.append(partial(_weight, scene.script.oracle.weights, own, make))
+            patches.append(partial(_weight, context.script.oracle.weights, reference, make))
     return Change(patches=patches, patched=[name.rpartition(".")[0] for name in makers])
 
 
@@ -77,14 +77,18 @@ def on_output(edit: Callable[[Tensor, Any], Tensor]) -> Around:
 
     def call(forward: Any, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        own = selected(output, "output")
-        return output if own is None else with_selected(output, "output", edit(own, first_tensor(args, kwargs)))
+        reference = selected(output, "output")
+        return (
+            output
+            if reference is None
+            else with_selected(output, "output", edit(reference, first_tensor(args, kwargs)))
+        )
 
     return call
 
 
 def gain(paths: list[str], factor: float) -> Change:
-    return Change(dict.fromkeys(paths, on_output(lambda own, _: own * factor)))
+    return Change(dict.fromkeys(paths, on_output(lambda reference, _: reference * factor)))
 
 
 def steeper(activations: list[str], factor: float) -> Change:

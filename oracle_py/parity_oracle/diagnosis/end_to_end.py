@@ -10,19 +10,19 @@ from dataclasses import astuple, dataclass, field
 import torch
 from torch import Tensor
 
-from ..session import Session
-from ..traces.survey import blocks_of
+from ..engine.change import Change
+from ..engine.replay import offered, replay
+from ..engine.session import Session
+from ..evidence.gradients import Fault, Gradients
+from ..evidence.shares import NoiseMetric, OutputGauge
+from ..protocol.limits import Limits
+from ..protocol.shares import Share
 from . import edits
+from .context import StageContext
 from .findings import Finding, OpenBlock, Shares
-from .gradients import Fault, Gradients
-from .hypothesis import Change
-from .layers import other_activation
-from .limits import Limits
-from .modules import measured_gain
+from .hypotheses.layers import other_activation
+from .hypotheses.modules import measured_gain
 from .probes import NUDGE, activation_habits
-from .replay import offered, replay
-from .scene import Scene
-from .shares import Gauge, OutputGauge, Share
 
 # These shape only the advice and the search, and no verdict.
 MOST_TOKENS_ADVISED = 1 << 17
@@ -42,10 +42,10 @@ class Look:
     def __add__(self, other: "Look") -> "Look":
         return Look(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def share(self, gauge: Gauge) -> Share:
+    def share(self, metric: NoiseMetric) -> Share:
         if not (self.energy > 0 and math.isfinite(sum(astuple(self)))):
             return Share()
-        variance = max(self.scatter, gauge.least_variance(self.energy, self.concentration))
+        variance = max(self.scatter, metric.least_variance(self.energy, self.concentration))
         return Share(self.along, self.baseline_along, self.energy, variance)
 
 
@@ -61,17 +61,18 @@ class Evidence:
 
 
 def blocks_among(session: Session, modules: list[str]) -> list[str]:
-    blocks = set(blocks_of(session.script.oracle)) if modules else ()
-    return [path for path in modules if path in blocks]
+    return [path for path in modules if path in session.script.oracle.blocks]
 
 
-def first_looks(gradients: Gradients, gauge: Gauge, error: Tensor, noise_passes: int, seed: int) -> dict[Fault, Look]:
+def first_looks(
+    gradients: Gradients, metric: NoiseMetric, error: Tensor, noise_passes: int, seed: int
+) -> dict[Fault, Look]:
     """A direction's squared product with random signs is its energy on average, and each token gives one sample."""
     generator = torch.Generator().manual_seed(seed)
     signs = (torch.randint(2, error.shape, generator=generator) * 2.0 - 1 for _ in range(noise_passes))
     noises = [gradients.products(one) for one in signs]
-    port, honest = gradients.products(error), gradients.products(gauge.baseline_error)
-    noisier, looks = max(1.0, gauge.floors(error)) ** 2, {}
+    port, honest = gradients.products(error), gradients.products(metric.baseline_error)
+    noisier, looks = max(1.0, metric.floors(error)) ** 2, {}
     for fault, along in port.items():
         samples = torch.stack([noise[fault] for noise in noises])
         by_token = samples.square().mean(0)
@@ -81,7 +82,7 @@ def first_looks(gradients: Gradients, gauge: Gauge, error: Tensor, noise_passes:
         scatter = noisier * float(honest[fault].square().sum())
         # Through attention, tokens' directions can add up. Each pass gives one sample of that, so half is believed.
         overlap = max(1.0, float(samples.sum(1).square().mean()) / 2 / energy) if energy > 0 else 1.0
-        concentration = overlap**2 * max(concentration, energy**2 / gauge.real_rows)
+        concentration = overlap**2 * max(concentration, energy**2 / metric.real_rows)
         sums = float(along.sum()), float(honest[fault].sum())
         looks[fault] = Look(*sums, overlap * energy, overlap * scatter, concentration)
     return looks
@@ -97,25 +98,25 @@ def spans_blocks_in_16_bits(session: Session, blocks: list[str]) -> bool:
     return len(blocks) > 1 and session.offers["baseline"].dtype.itemsize == 2
 
 
-def suspect_blocks(scene: Scene, limits: Limits) -> list[str]:
+def suspect_blocks(context: StageContext, limits: Limits) -> list[str]:
     """The blocks of a failing stage along whose faults its error lies most."""
-    blocks, truth = blocks_among(scene.session, scene.span), offered(scene.session.offers["truth"])
-    if not spans_blocks_in_16_bits(scene.session, blocks):
+    blocks, truth = blocks_among(context.session, context.span), offered(context.session.offers["truth"])
+    if not spans_blocks_in_16_bits(context.session, blocks):
         return []
-    gauge = scene.gauge(limits.noise, OutputGauge)
-    error = gauge.between(gauge.port, truth)
-    gradients = Gradients(scene.session, blocks, gauge.weighed)
-    looks = first_looks(gradients, gauge, error, limits.end_to_end.noise_passes, scene.step)
-    faults = _strongest_first({fault: look.share(gauge) for fault, look in looks.items()})
+    metric = context.metric(limits.noise, OutputGauge)
+    error = metric.between(metric.port, truth)
+    gradients = Gradients(context.session, blocks, metric.weighed)
+    looks = first_looks(gradients, metric, error, limits.end_to_end.noise_passes, context.step)
+    faults = _strongest_first({fault: look.share(metric) for fault, look in looks.items()})
     return list(dict.fromkeys(fault.block for fault in faults))[:SUSPECT_BLOCKS]
 
 
 class EndToEndTests:
-    def __init__(self, scene: Scene, blocks: list[str], evidence: Evidence, limits: Limits) -> None:
-        self._scene, self._blocks, self._evidence, self._limits = scene, blocks, evidence, limits
-        self._truth, self._gauge = offered(scene.session.offers["truth"]), scene.gauge(limits.noise, OutputGauge)
-        self._error = self._gauge.between(scene.port, self._truth)
-        self._is_later = scene.step > 0
+    def __init__(self, context: StageContext, blocks: list[str], evidence: Evidence, limits: Limits) -> None:
+        self._context, self._blocks, self._evidence, self._limits = context, blocks, evidence, limits
+        self._truth, self._metric = offered(context.session.offers["truth"]), context.metric(limits.noise, OutputGauge)
+        self._error = self._metric.between(context.port, self._truth)
+        self._is_later = context.step > 0
         self.result = Shares()
 
     def run(self) -> list[Finding]:
@@ -132,21 +133,21 @@ class EndToEndTests:
         for fault, look in looks.items():
             evidence.looks[fault] += look
             evidence.later_looks[fault] += look if self._is_later else Look()
-        evidence.rows.update(dict.fromkeys(self._blocks, self._gauge.real_rows))
+        evidence.rows.update(dict.fromkeys(self._blocks, self._metric.real_rows))
         self.result.open = list(filter(None, (self._open(block, branches) for block in self._blocks)))
         label = f"the output of any one branch {limits.gain:.0%} too large or too small, from end to end"
         self.result.tested.note("module-gain", label, not self.result.open)
         return sorted(findings, key=lambda finding: -finding.share.explained)
 
     def _look(self) -> tuple[dict[Fault, Look], set[Fault]]:
-        scene, gauge, limits = self._scene, self._gauge, self._limits.end_to_end
-        gradients = Gradients(scene.session, self._blocks, gauge.weighed)
-        if not gauge.floors(gauge.between(gradients.stage, self._truth)) < self._limits.replay_drift:
+        context, metric, limits = self._context, self._metric, self._limits.end_to_end
+        gradients = Gradients(context.session, self._blocks, metric.weighed)
+        if not metric.floors(metric.between(gradients.stage, self._truth)) < self._limits.replay_drift:
             raise RuntimeError("the reference gives another result when it runs the stage again")
         # Where caches are traced, those took the span, though the blocks lead here.
-        scene.span = list(dict.fromkeys([*gradients.span, *scene.span]))
-        passes = limits.later_noise_passes if gauge.real_rows == 1 and self._is_later else limits.noise_passes
-        return first_looks(gradients, gauge, self._error, passes, scene.step), gradients.branches
+        context.span = list(dict.fromkeys([*gradients.span, *context.span]))
+        passes = limits.later_noise_passes if metric.real_rows == 1 and self._is_later else limits.noise_passes
+        return first_looks(gradients, metric, self._error, passes, context.step), gradients.branches
 
     def _least(self, fault: Fault) -> float:
         return self._limits.least_share if fault.activation else self._limits.end_to_end.least_gain
@@ -155,50 +156,52 @@ class EndToEndTests:
         suspected = {}
         for fault, look in looks.items():
             pools = (look, look + self._evidence.looks[fault], look + self._evidence.later_looks[fault])
-            for share in (pool.share(self._gauge) for pool in pools):
+            for share in (pool.share(self._metric) for pool in pools):
                 if self._limits.suspects(share, self._least(fault)):
                     suspected[fault] = share
         return _strongest_first(suspected)
 
     def _direction(self, change: Change) -> Tensor:
-        return self._gauge.between(replay(self._scene.session, change, is_truth=True), self._truth)
+        return self._metric.between(replay(self._context.session, change, is_truth=True), self._truth)
 
     def _test(self, fault: Fault, looks: dict[Fault, Look]) -> Finding | None:
         """Its exact share takes the place of the first look."""
-        scene, gauge, limits = self._scene, self._gauge, self._limits
-        rounded_constant = limits.least_gain_half * gauge.roundoff / limits.standard_errors
-        habits = [gauge.weighed(self._truth.nan_to_num(0, 0, 0)) * rounded_constant]
+        context, metric, limits = self._context, self._metric, self._limits
+        rounded_constant = limits.least_gain_half * metric.roundoff / limits.standard_errors
+        habits = [metric.weighed(self._truth.nan_to_num(0, 0, 0)) * rounded_constant]
         if fault.activation:
-            swap = other_activation(scene, [fault.path], fault.activation)
+            swap = other_activation(context, [fault.path], fault.activation)
             direction = self._direction(swap.change)
-            for habit in activation_habits([fault.path], scene.session.offers["baseline"].dtype):
+            for habit in activation_habits([fault.path], context.session.offers["baseline"].dtype):
                 habits.append(self._direction(habit.change) * (rounded_constant / NUDGE if habit.is_gain else 1))
         else:
             direction = self._direction(edits.gain([fault.path], 1 + NUDGE)) / NUDGE
-        share = gauge.share(self._error, direction, habits)
+        share = metric.share(self._error, direction, habits)
         looks[fault] = Look(share.along, share.baseline_along, share.energy, share.variance)
         exact = self._evidence.exact
         exact[fault, self._is_later] += share
         for evidence in (share, exact[fault, self._is_later], exact[fault, False] + exact[fault, True]):
             size = evidence.value
             is_large = (
-                abs(size) >= self._least(fault) and gauge.floors(size * direction) >= limits.end_to_end.least_floors
+                abs(size) >= self._least(fault) and metric.floors(size * direction) >= limits.end_to_end.least_floors
             )
             if is_large and limits.shows(evidence.stretched(size)):
                 reach = max(limits.causes.standard_errors * evidence.standard_error, rounded_constant)
-                hypothesis = swap if fault.activation else measured_gain(scene, fault.path, size, reach)
+                hypothesis = swap if fault.activation else measured_gain(context, fault.path, size, reach)
                 return Finding(hypothesis, evidence if fault.activation else evidence.stretched(size))
         return None
 
     def _is_ruled_out(self, look: Look) -> bool:
-        return self._limits.rules_out_gain(look.share(self._gauge), self._limits.end_to_end.gain)
+        return self._limits.rules_out_gain(look.share(self._metric), self._limits.end_to_end.gain)
 
     def _open(self, block: str, branches: set[Fault]) -> OpenBlock | None:
         limits, rows = self._limits, self._evidence.rows[block]
         looks = {fault.path: self._evidence.looks[fault] for fault in branches if fault.block == block}
         if not looks:
             return OpenBlock(block, block, rows, None)
-        shares = {path: looks[path].share(self._gauge) for path in sorted(looks) if not self._is_ruled_out(looks[path])}
+        shares = {
+            path: looks[path].share(self._metric) for path in sorted(looks) if not self._is_ruled_out(looks[path])
+        }
         if not shares:
             return None
         weakest = max(shares, key=lambda path: shares[path].standard_error)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ..protocol.shares import Share
 from .hypothesis import Hypothesis
-from .shares import Share
 
 
 @dataclass
@@ -29,7 +29,7 @@ class BelowFloor:
 
 
 @dataclass
-class FaintFault:
+class BelowFloorFault:
     suspect: Described
     share: float
     standard_error: float
@@ -45,7 +45,7 @@ class OpenBlock:
 
 @dataclass
 class Shares:
-    found: FaintFault | None = None
+    found: BelowFloorFault | None = None
     tested: BelowFloor = field(default_factory=BelowFloor)
     failure: str | None = None
     open: list[OpenBlock] = field(default_factory=list)
@@ -60,6 +60,6 @@ class Finding:
     share: Share
     faults: int = 1
 
-    def reported(self) -> FaintFault:
+    def reported(self) -> BelowFloorFault:
         suspect = Described(self.hypothesis.name, self.hypothesis.detail)
-        return FaintFault(suspect, self.share.value, self.share.standard_error)
+        return BelowFloorFault(suspect, self.share.value, self.share.standard_error)

@@ -2,54 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
 
-from torch import Tensor
-
-# Stands in for a call: it gets the real callable first, then the arguments.
-Around = Callable[..., Any]
-
-
-@dataclass
-class Change:
-    """One way in which a port may differ from the reference."""
-
-    # By module path. Earlier stages are the port's, so only the failing one feels any change.
-    modules: dict[str, Around] = field(default_factory=dict)
-    # "attention" or "rotation".
-    functions: dict[str, Around] = field(default_factory=dict)
-    # Context managers to hold during the run, each made anew.
-    patches: list[Callable[[], Any]] = field(default_factory=list)
-    # Applied to the stage's tensor at the end.
-    output: Callable[[Tensor], Tensor] | None = None
-    # The modules that `patches` affect, if that is known. A change within one block needs only that block run.
-    patched: Sequence[str] | None = None
-    # A module whose output is read in place of the stage's own.
-    read_from: str | None = None
-
-    def together_with(self, other: "Change") -> "Change":
-        is_placed = all(side.patched is not None or not side.patches for side in (self, other))
-        first, second = self.output, other.output
-        return Change(
-            _nested(self.modules, other.modules),
-            _nested(self.functions, other.functions),
-            [*self.patches, *other.patches],
-            (lambda tensor: second(first(tensor))) if first and second else first or second,
-            [*(self.patched or ()), *(other.patched or ())] if is_placed else None,
-            self.read_from or other.read_from,
-        )
-
-
-def _nested(inner: dict[str, Around], outer: dict[str, Around]) -> dict[str, Around]:
-    def both(name: str) -> Around:
-        def call(real: Any, *args: Any, **kwargs: Any) -> Any:
-            return outer[name](lambda *args, **kwargs: inner[name](real, *args, **kwargs), *args, **kwargs)
-
-        return call
-
-    return inner | outer | {name: both(name) for name in inner.keys() & outer.keys()}
+from ..engine.change import Change
 
 
 class Rank(IntEnum):
@@ -83,7 +39,7 @@ class Fit:
     """A hypothesis with a number left open."""
 
     name: str
-    own: float
+    reference: float
     change: Callable[[float], Change]
     # Gets the number in words, such as "1e-6" or "between 0.24 and 0.26".
     sentence: Callable[[str], str]
@@ -112,7 +68,7 @@ class Fit:
         if len(likely) == 1 and self.is_often_odd and high - low > 0.002 * abs(best):
             (value,) = likely.values()
             return replace(self.at(value), detail=self.sentence(f"{plain(value)} (or else {between})"))
-        is_narrow = high - low < 0.02 * abs(best - self.own)
+        is_narrow = high - low < 0.02 * abs(best - self.reference)
         if len(likely) == 1:
             (value,) = likely.values()
             return replace(self.at(value), is_odd=value in self.rare and not is_narrow)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ..engine.replay import is_refuted_earlier, offered, replay
+from ..evidence.shares import NoiseMetric, OutputGauge
+from ..protocol.limits import Limits
 from .conclusion import Candidate, Cause, Ending, Verdicts
+from .context import Source, StageContext
 from .end_to_end import blocks_among, spans_blocks_in_16_bits, suspect_blocks
 from .findings import Described, Finding
 from .hypothesis import Fit, Hypothesis
-from .limits import Limits
-from .replay import is_refuted_earlier, offered, replay
-from .scene import Scene, Source
 from .search import Clock, Search, Trial
-from .shares import Gauge, OutputGauge
 from .sources import IN_ONE_BLOCK, KNOWN, LOOKALIKES, is_in_the_model, sources_for
 
 # The search answers this often, so that progress shows and an interrupt is felt.
@@ -45,15 +45,15 @@ class Conclusion:
 class Inquiry:
     """`again` is the baseline as `scene` has replayed it. Only a breach below the floor has `findings`."""
 
-    def __init__(self, scene: Scene, again: Tensor, limits: Limits, findings: list[Finding]) -> None:
-        self.scene, self._limits, self._findings = scene, limits, findings
-        self._truth, baseline = (offered(scene.session.offers[side]) for side in ("truth", "baseline"))
-        self._is_end_to_end = spans_blocks_in_16_bits(scene.session, blocks_among(scene.session, scene.span))
-        kind = OutputGauge if findings and self._is_end_to_end else Gauge
-        self._gauge = scene.gauge(limits.noise, kind)
-        drift = kind(again, self._truth, baseline, scene.session.offers["baseline"].dtype, limits.noise)
+    def __init__(self, context: StageContext, again: Tensor, limits: Limits, findings: list[Finding]) -> None:
+        self.context, self._limits, self._findings = context, limits, findings
+        self._truth, baseline = (offered(context.session.offers[side]) for side in ("truth", "baseline"))
+        self._is_end_to_end = spans_blocks_in_16_bits(context.session, blocks_among(context.session, context.span))
+        kind = OutputGauge if findings and self._is_end_to_end else NoiseMetric
+        self._metric = context.metric(limits.noise, kind)
+        drift = kind(again, self._truth, baseline, context.session.offers["baseline"].dtype, limits.noise)
         # If an unchanged replay differs, a changed one proves nothing.
-        self._is_faithful = drift.distance(baseline) <= limits.replay_drift * self._gauge.distance(baseline)
+        self._is_faithful = drift.distance(baseline) <= limits.replay_drift * self._metric.distance(baseline)
         self._search: Search | None = None
         self._steps: Iterator[str] = iter(())
         self._clock = Clock()
@@ -64,23 +64,25 @@ class Inquiry:
         self._ending = Ending.EXHAUSTED
 
     def _sources(self) -> list[Source]:
-        def likeliest_blocks(scene: Scene) -> Iterator[Hypothesis | Fit]:
-            for block in suspect_blocks(scene, self._limits):
+        def likeliest_blocks(context: StageContext) -> Iterator[Hypothesis | Fit]:
+            for block in suspect_blocks(context, self._limits):
                 for source in IN_ONE_BLOCK:
-                    yield from source(scene.narrowed_to(block))
+                    yield from source(context.narrowed_to(block))
 
-        scene, sources = self.scene, sources_for(self.scene)
+        context, sources = self.context, sources_for(self.context)
         # Below the floor no trial is decisive, so a whole search is kept for a number fitted within one block.
-        if self._findings and (scene.is_wide or not self._findings[0].hypothesis.is_odd):
+        if self._findings and (context.is_wide or not self._findings[0].hypothesis.is_odd):
             sources = LOOKALIKES
-        if scene.is_wide and is_in_the_model(scene) and not self._gauge.is_exact:
+        if context.is_wide and is_in_the_model(context) and not self._metric.is_exact:
             return [*sources[: len(KNOWN)], likeliest_blocks, *sources[len(KNOWN) :]]
         return sources
 
     def _start(self) -> Search:
-        search = Search(self.scene, self._gauge, self._limits.causes)
+        search = Search(self.context, self._metric, self._limits.causes)
         self._suspects = [search.admit(finding.hypothesis, finding.faults) for finding in self._findings]
-        self._steps = search.steps(self._sources(), KNOWN if is_in_the_model(self.scene) and not self._findings else [])
+        self._steps = search.steps(
+            self._sources(), KNOWN if is_in_the_model(self.context) and not self._findings else []
+        )
         return search
 
     def _why_stop(self, search: Search, seconds: float) -> str | None:
@@ -119,13 +121,13 @@ class Inquiry:
 
     def evaluate(self, index: int) -> tuple[Tensor, Tensor] | None:
         """The truth and the baseline under a finalist."""
-        trial, session = self._finalists[index], self.scene.session
+        trial, session = self._finalists[index], self.context.session
 
         def again(is_truth: bool) -> Tensor:
             return replay(session, trial.hypothesis.change, is_truth=is_truth)
 
         try:
-            settled = session.routing.settle_changed(self.scene.port, again) if session.routing.open else None
+            settled = session.routing.settle_changed(self.context.port, again) if session.routing.open else None
             truth, baseline = (settled.truth, settled.baseline) if settled else (again(True), again(False))
         except Exception as error:  # An edited model can raise anything, and the other finalists still count.
             assert self._search
@@ -138,17 +140,17 @@ class Inquiry:
 
     def conclude(self, passing: list[int]) -> Conclusion:
         verdicts = Verdicts(
-            self._gauge,
+            self._metric,
             self._truth,
             self._limits,
             is_end_to_end=self._is_end_to_end,
-            is_in_the_model=is_in_the_model(self.scene),
+            is_in_the_model=is_in_the_model(self.context),
             suspects=[one for index, one in self._evaluated.items() if index < len(self._suspects)],
             tried=list(self._evaluated.values()),
         )
         candidates = [self._evaluated[index] for index in passing]
         holding = verdicts.holding(
-            [one for one in candidates if not is_refuted_earlier(self.scene.session, one.hypothesis.change)]
+            [one for one in candidates if not is_refuted_earlier(self.context.session, one.hypothesis.change)]
         )
         indexes = [index for index in passing if any(self._evaluated[index] is held for held in holding)]
         failures = list(dict.fromkeys(self._search.failures)) if self._search else []

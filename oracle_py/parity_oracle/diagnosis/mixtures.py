@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..rounding import Roundings
-from ..session import Session
-from .hypothesis import Change
-from .replay import replay
+from ..engine.change import Change
+from ..engine.replay import replay
+from ..engine.session import Session
+from ..protocol.roundings import Roundings
 
 
 def under_mixture(session: Session, cache_dtype: torch.dtype | None, roundings: Roundings) -> Tensor:

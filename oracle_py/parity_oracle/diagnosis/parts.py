@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..passes import arguments_by_key
-from ..taps import selected
-from .hypothesis import Change
-from .replay import replay
-from .scene import Scene
+from ..engine.change import Change
+from ..engine.passes import arguments_by_key
+from ..engine.replay import replay
+from ..engine.taps import selected
+from .context import StageContext
 
 # By the last part of a module's path. The first that a block has wins.
 OUTPUTS = {
@@ -25,7 +25,7 @@ OUTPUTS = {
 }
 
 
-def parts(scene: Scene, is_truth: bool) -> dict[str, Tensor]:
+def parts(context: StageContext, is_truth: bool) -> dict[str, Tensor]:
     """`[rows, width]` each."""
     found: dict[str, Tensor] = {}
 
@@ -51,32 +51,32 @@ def parts(scene: Scene, is_truth: bool) -> dict[str, Tensor]:
 
     modules = {
         path: keeping(part)
-        for path in scene.span
+        for path in context.span
         for part, names in OUTPUTS.items()
         if path.rpartition(".")[2] in names
     }
-    replay(scene.session, Change(modules, {"rotation": rotation}), is_truth=is_truth)
+    replay(context.session, Change(modules, {"rotation": rotation}), is_truth=is_truth)
     return found
 
 
-def to_dump_next(scene: Scene) -> list[str]:
+def to_dump_next(context: StageContext) -> list[str]:
     """For a trace: the modules that would split the failing span most evenly."""
-    failing = scene.session.offers["truth"].tap.module
-    inside = [path for path in scene.span if path != failing and path in scene.calls]
+    failing = context.session.offers["truth"].tap.module
+    inside = [path for path in context.span if path != failing and path in context.calls]
     outermost = [path for path in inside if not any(path.startswith(f"{other}.") for other in inside)]
     return outermost if len(outermost) > 1 else inside
 
 
-def materials(scene: Scene) -> dict[str, Tensor]:
+def materials(context: StageContext) -> dict[str, Tensor]:
     """The failing module's arguments and weights."""
-    path = scene.session.offers["truth"].tap.module
-    if not path or path not in scene.calls:
+    path = context.session.offers["truth"].tap.module
+    if not path or path not in context.calls:
         return {}
-    call, found = scene.calls[path], dict[str, Tensor]()
+    call, found = context.calls[path], dict[str, Tensor]()
     for name, value in arguments_by_key(call.args, call.kwargs).items():
         members = {f"{name}.{at}": item for at, item in enumerate(value)} if isinstance(value, tuple) else {name: value}
         found |= {f"input.{name}": item for name, item in members.items() if isinstance(item, Tensor)}
-    overlay = scene.script.oracle.weights.overlay
+    overlay = context.script.oracle.weights.overlay
     return found | {
-        f"{path}.{name}": overlay.get(id(weight), weight) for name, weight in scene.modules[path].named_parameters()
+        f"{path}.{name}": overlay.get(id(weight), weight) for name, weight in context.modules[path].named_parameters()
     }

@@ -8,23 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.activations import ACTIVATIONS, MISTAKEN, activation_key, is_activation
+from ..engine.change import Change
+from ..engine.structure import is_within
+from ..engine.watcher import Entry
 from . import edits
-from .attention import scaled
-from .hypothesis import Change, Fit, Hypothesis, plain
-from .layers import ACTIVATIONS, activation_key, epsilon_fits, epsilon_name, other_activation
-from .masks import other_window, window_setting
-from .positions import tables_of
-from .prefix import is_activation
-from .scene import Scene
-from .watcher import Entry, is_within
+from .context import StageContext
+from .hypotheses.attention import scaled
+from .hypotheses.layers import epsilon_fits, epsilon_name, other_activation
+from .hypotheses.masks import other_window, window_setting
+from .hypotheses.positions import tables_of
+from .hypothesis import Fit, Hypothesis, plain
 
-# What each activation is most easily taken for.
-MISTAKEN = {
-    "gelu": ["gelu_pytorch_tanh", "quick_gelu"],
-    "gelu_pytorch_tanh": ["gelu", "quick_gelu"],
-    "quick_gelu": ["gelu", "gelu_pytorch_tanh"],
-    "silu": ["gelu"],
-}
 # A habit's direction is found with a gain this far from 1, and is then scaled to its own size.
 NUDGE = 2**-7
 
@@ -51,16 +46,16 @@ class Probe:
     can_show: bool = True
 
 
-def _epsilons(scene: Scene, inside: list[str]) -> Iterator[Probe]:
-    norms = [path for path in inside if epsilon_name(scene.modules[path])]
+def _epsilons(context: StageContext, inside: list[str]) -> Iterator[Probe]:
+    norms = [path for path in inside if epsilon_name(context.modules[path])]
     by_own: dict[float, list[Fit]] = {}
-    for fit in epsilon_fits(scene, norms):
-        by_own.setdefault(fit.own, []).append(fit)
+    for fit in epsilon_fits(context, norms):
+        by_own.setdefault(fit.reference, []).append(fit)
     habits = [Habit(edits.gain([path], 1 + NUDGE)) for path in norms]
-    for own, fits in by_own.items():
-        other = 1e-6 if own >= 1e-5 else 1e-5
+    for reference, fits in by_own.items():
+        other = 1e-6 if reference >= 1e-5 else 1e-5
         variants = [fit.at(other) for fit in reversed(fits)]
-        yield Probe(f"epsilon {plain(other)} for {plain(own)}", variants, lambda _: habits, other)
+        yield Probe(f"epsilon {plain(other)} for {plain(reference)}", variants, lambda _: habits, other)
 
 
 def _rounding_its_gate(dtype: torch.dtype, forward: Any, x: Tensor) -> Tensor:
@@ -77,43 +72,45 @@ def activation_habits(paths: list[str], dtype: torch.dtype) -> list[Habit]:
     ]
 
 
-def _activations(scene: Scene, inside: list[str]) -> Iterator[Probe]:
+def _activations(context: StageContext, inside: list[str]) -> Iterator[Probe]:
     by_key: dict[str | None, list[str]] = {}
     for path in inside:
-        if is_activation(scene.modules[path]):
-            by_key.setdefault(activation_key(scene.modules[path]), []).append(path)
-    for own, paths in by_key.items():
-        sets = [chosen for _, chosen in scene.target_sets(paths)]
-        for other in MISTAKEN.get(own or "", ()):
-            variants = [other_activation(scene, chosen, other) for chosen in reversed(sets)]
+        if is_activation(context.modules[path]):
+            by_key.setdefault(activation_key(context.modules[path]), []).append(path)
+    for reference, paths in by_key.items():
+        sets = [chosen for _, chosen in context.target_sets(paths)]
+        for other in MISTAKEN.get(reference or "", ()):
+            variants = [other_activation(context, chosen, other) for chosen in reversed(sets)]
             yield Probe(
-                f"{ACTIVATIONS[other]} for {ACTIVATIONS[own or '']}", variants, partial(activation_habits, paths)
+                f"{ACTIVATIONS[other].title} for {ACTIVATIONS[reference or ''].title}",
+                variants,
+                partial(activation_habits, paths),
             )
 
 
-def _attentions(scene: Scene, inside: list[str], entry: Entry) -> Iterator[Probe]:
+def _attentions(context: StageContext, inside: list[str], entry: Entry) -> Iterator[Probe]:
     for path in inside:
-        module = scene.modules[path]
+        module = context.modules[path]
         for name, cap in vars(module).items():
             if "softcap" in name and isinstance(cap, float):
-                detail = f"`{name}` in {scene.spelt([path])} is ignored; the reference has {plain(cap)}"
-                fault = Hypothesis("setting", detail, edits.with_attributes(scene, [(path, name)], None))
-                habit = Habit(scaled(scene, [path], 1 + NUDGE))
+                detail = f"`{name}` in {context.spelt([path])} is ignored; the reference has {plain(cap)}"
+                fault = Hypothesis("setting", detail, edits.with_attributes(context, [(path, name)], None))
+                habit = Habit(scaled(context, [path], 1 + NUDGE))
                 yield Probe("no soft cap on attention's scores", [fault], partial(lambda habit, _: [habit], habit))
         setting = window_setting(module) if hasattr(module, "scaling") else None
-        if setting and setting[0] == "sliding_window" and getattr(module, "sliding_window", True) and scene.step == 0:
+        if setting and setting[0] == "sliding_window" and getattr(module, "sliding_window", True) and context.step == 0:
             key, size = setting
             is_reached = entry.first_tensor is not None and entry.first_tensor.shape[-2] > size
             for width, word in ((size + 1, "wide"), (size - 1, "narrow")):
-                fault = other_window(scene, [path], key, size, width)
+                fault = other_window(context, [path], key, size, width)
                 yield Probe(f"a sliding window one too {word}", [fault], can_show=is_reached)
 
 
-def probes_for(scene: Scene, entry: Entry) -> list[Probe]:
-    inside = [path for path in scene.span if is_within(path, entry.path)]
-    probes = [*_epsilons(scene, inside), *_activations(scene, inside), *_attentions(scene, inside, entry)]
+def probes_for(context: StageContext, entry: Entry) -> list[Probe]:
+    inside = [path for path in context.span if is_within(path, entry.path)]
+    probes = [*_epsilons(context, inside), *_activations(context, inside), *_attentions(context, inside, entry)]
     for path in entry.tables:
         probes += [
-            Probe("`rope_scaling` ignored", [table.unscaled()]) for table in tables_of(scene, path) if table.scaling
+            Probe("`rope_scaling` ignored", [table.unscaled()]) for table in tables_of(context, path) if table.scaling
         ]
     return probes

@@ -9,14 +9,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..routing.chooser import Chooser, choosing
+from ..engine.change import Change
+from ..engine.replay import offered, replay
+from ..engine.routing.chooser import Chooser, choosing
+from ..engine.watcher import Entry
+from ..evidence.shares import NoiseMetric
+from ..protocol.limits import CauseLimits
+from .context import Source, StageContext
 from .fitting import fitted
-from .hypothesis import Change, Fit, Hypothesis
-from .limits import CauseLimits
-from .replay import offered, replay
-from .scene import Scene, Source
-from .shares import Gauge
-from .watcher import Entry
+from .hypothesis import Fit, Hypothesis
 
 # A hypothesis that leaves this part of the error, and no more than an honest port's, ends the search.
 DECISIVE = 0.2
@@ -53,9 +54,9 @@ def both(first: Hypothesis, second: Hypothesis) -> Hypothesis:
 
 
 class Search:
-    def __init__(self, scene: Scene, gauge: Gauge, limits: CauseLimits) -> None:
-        self.scene, self.gauge = scene, gauge
-        self._honest_floors = limits.honest_f32 if gauge.is_f32 else limits.honest_half
+    def __init__(self, context: StageContext, metric: NoiseMetric, limits: CauseLimits) -> None:
+        self.context, self.metric = context, metric
+        self._honest_floors = limits.honest_f32 if metric.is_f32 else limits.honest_half
         self.tried = 0
         self.trials: list[Trial] = []
         # Each hypothesis that raised an exception, with what it said.
@@ -63,40 +64,40 @@ class Search:
         # Whether a whole source raised one, so that its hypotheses are unknown.
         self.has_lost_a_source = False
         self.has_reached_pairs = False
-        self._truth = offered(scene.session.offers["truth"])
+        self._truth = offered(context.session.offers["truth"])
         self._entry: Entry | None = None
         self.unchanged = self.run(Change())
-        self.error = gauge.distance(self.unchanged)
+        self.error = metric.distance(self.unchanged)
         self._take_short_cut()
 
     def _take_short_cut(self) -> None:
-        self._entry = self.scene.watcher.entry()
+        self._entry = self.context.watcher.entry()
         try:
-            gap = self.gauge.floors(self.gauge.between(self.run(Change()), self.unchanged)) if self._entry else 0.0
+            gap = self.metric.floors(self.metric.between(self.run(Change()), self.unchanged)) if self._entry else 0.0
         except Exception:  # The long way gives the same answers.
             gap = torch.inf
-        if not gap <= (2 if self.gauge.is_f32 else 0.01):
+        if not gap <= (2 if self.metric.is_f32 else 0.01):
             self._entry = None
 
     def run(self, change: Change) -> Tensor:
         """In f32, which is the truth of a 16-bit port and is faster than that of an f32 one."""
         dtype = torch.float32 if self._truth.dtype == torch.float64 else None
-        return replay(self.scene.session, change, is_truth=dtype is None, dtype=dtype, entry=self._entry)
+        return replay(self.context.session, change, is_truth=dtype is None, dtype=dtype, entry=self._entry)
 
     def _distance(self, change: Change, error: float) -> float:
         """A replay keeps the routers' near-ties as they were, which hides an edit that only tips those."""
-        distance = self.gauge.distance(self.run(change))
-        if self.scene.session.routing.open and math.isclose(distance, error, rel_tol=NO_EFFECT):
+        distance = self.metric.distance(self.run(change))
+        if self.context.session.routing.open and math.isclose(distance, error, rel_tol=NO_EFFECT):
             with choosing(Chooser()):
-                return min(distance, self.gauge.distance(self.run(change)))
+                return min(distance, self.metric.distance(self.run(change)))
         return distance
 
     def is_honest(self, distance: float) -> bool:
-        return distance == 0 if self.gauge.is_exact else distance <= self._honest_floors
+        return distance == 0 if self.metric.is_exact else distance <= self._honest_floors
 
     def is_decided(self, trials: list[Trial]) -> bool:
         """Many edits give the same few integers, so there no fit is decisive."""
-        if self.gauge.is_exact:
+        if self.metric.is_exact:
             return False
         near = [trial for trial in trials if self.is_honest(trial.distance) and not trial.hypothesis.is_odd]
         return any(trial.distance <= DECISIVE * self.error for trial in near)
@@ -104,9 +105,9 @@ class Search:
     def _settled(self, idea: Hypothesis | Fit, under: Change, unchanged: Tensor) -> Hypothesis | None:
         if isinstance(idea, Hypothesis):
             return idea
-        if self.gauge.is_exact:
+        if self.metric.is_exact:
             return None
-        return fitted(idea, self.gauge, lambda change: self.run(under.together_with(change)), unchanged)
+        return fitted(idea, self.metric, lambda change: self.run(under.together_with(change)), unchanged)
 
     def _guarded(self, title: str, work: Callable[[], None]) -> bool:
         """Whether it ran."""
@@ -121,7 +122,7 @@ class Search:
     def _sweep(self, sources: list[Source], under: Change, trials: list[Trial]) -> Iterator[str]:
         """Adds those that bring the port nearer to `trials`. Yields each one's name before it runs."""
         unchanged = self.run(under)
-        error = self.gauge.distance(unchanged)
+        error = self.metric.distance(unchanged)
 
         def attempt(idea: Hypothesis | Fit) -> None:
             hypothesis = self._settled(idea, under, unchanged)
@@ -142,7 +143,7 @@ class Search:
                 return
 
     def _gather(self, source: Source, ideas: list[Hypothesis | Fit]) -> None:
-        ideas.extend(source(self.scene))
+        ideas.extend(source(self.context))
 
     def _refitted(self, hypothesis: Hypothesis, other: Hypothesis) -> Hypothesis:
         if hypothesis.fit is None:
@@ -155,30 +156,30 @@ class Search:
             first = self._refitted(first, second)
             second = self._refitted(second, first)
         pair = both(first, second)
-        distance = self.gauge.distance(self.run(pair.change))
+        distance = self.metric.distance(self.run(pair.change))
         # Any two edits do a little better than one, so only a pair that may hold is evidence.
         if self.is_honest(distance / 2):
             self.trials.append(Trial(pair, distance, faults=2))
 
     def admit(self, hypothesis: Hypothesis, faults: int) -> Trial:
         """Makes a trial of a hypothesis that other evidence speaks for."""
-        self.trials.append(Trial(hypothesis, self.gauge.distance(self.run(hypothesis.change)), faults))
+        self.trials.append(Trial(hypothesis, self.metric.distance(self.run(hypothesis.change)), faults))
         return self.trials[-1]
 
     def steps(self, sources: list[Source], likeliest: list[Source]) -> Iterator[str]:
         """A second fault is looked for among `likeliest`, and on top of the best first one among all."""
         yield from self._sweep(sources, Change(), self.trials)
-        if self.gauge.is_exact or not likeliest or any(self.is_honest(trial.distance) for trial in self.trials):
+        if self.metric.is_exact or not likeliest or any(self.is_honest(trial.distance) for trial in self.trials):
             return
         self.has_reached_pairs = True
         promising = [trial for trial in self.trials if trial.distance < PROMISING * self.error]
         # A loose fit can mimic part of another fault, so an edit with no number gets the benefit of the doubt.
         promising.sort(key=lambda trial: (trial.distance * (1.1 if trial.hypothesis.fit else 1), trial.hypothesis.rank))
         firsts = [trial for at, trial in enumerate(promising) if not _repeats(trial, promising[:at])]
-        for at, first in enumerate(firsts[: 1 if self.scene.is_wide else FIRST_FAULTS]):
+        for at, first in enumerate(firsts[: 1 if self.context.is_wide else FIRST_FAULTS]):
             seconds: list[Trial] = []
             yield from self._sweep(
-                sources if at == 0 and not self.scene.is_wide else likeliest, first.hypothesis.change, seconds
+                sources if at == 0 and not self.context.is_wide else likeliest, first.hypothesis.change, seconds
             )
             seconds.sort(key=lambda trial: (float(f"{trial.distance:.2g}"), trial.hypothesis.rank))
             for second in seconds[:FIRST_FAULTS]:

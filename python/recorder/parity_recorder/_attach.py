@@ -1,5 +1,6 @@
 """Hooks that feed a recorder from a running torch or MLX model."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 
 OUTPUT = "output."
+EMBEDDING = "sentence_embedding"
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # They choose what a call returns, and change none of its values.
 _ABOUT_THE_RESULT = ("use_cache", "return_dict", "output_")
@@ -30,12 +32,20 @@ _NO_MODULE_RAN = (
 def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> Iterator[None]:
     # `torch.compile` wraps the model, which would put `_orig_mod.` before every path.
     wrapper, model = model, getattr(model, "_orig_mod", model)
+    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        # Its `forward` may call the base model's past any hook, and its `generate` calls the base model.
+        adapted, model = model, model.get_base_model()
+    else:
+        adapted = None
+    sentences, model = (model, model[0].auto_model) if hasattr(model, "_first_module") else (None, model)
     named = dict(model.named_modules())
     if modules is None:
         members = [path for path in named if path.rpartition(".")[2].isdigit()]
         chosen = [path for path in members if not any(path.startswith(f"{other}.") for other in members)]
-        chosen += [path for path in named if path.endswith("lm_head")]
-        fields = ["*"]
+        heads = [path for path in named if path.endswith("lm_head")]
+        chosen += heads
+        # A port with a head may return its logits in any form.
+        fields = [] if heads and not hasattr(model, "main_input_name") else ["*"]
     else:
         patterns = [modules] if isinstance(modules, str) else list(modules)
         is_field = {pattern: pattern.startswith(OUTPUT) and "output" not in named for pattern in patterns}
@@ -49,18 +59,24 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
         if (array := first_array(value)) is not None:
             recorder.record(path, array)
 
+    def embedding(features: dict[str, Any]) -> None:
+        recorder.record(OUTPUT + EMBEDDING, features[EMBEDDING])
+
     def check_step(_: Any) -> None:
         # The modules that a user names, such as a tower's, need not run in every step.
         if modules is None and chosen and not any(map(recorder._has, chosen)):
             raise RuntimeError(_NO_MODULE_RAN)
 
     with ExitStack() as undo:
-        _Calls(recorder, model, fields, undo).watch(model if chosen else wrapper)
+        calls = _Calls(recorder, model, fields, undo)
+        calls.watch(model if chosen or adapted or sentences else wrapper, adapted)
+        if sentences and any(fnmatchcase(EMBEDDING, pattern) for pattern in fields):
+            _watch(sentences[-1], undo, after=embedding)
         _watch(wrapper, undo, after=check_step)
         for path in dict.fromkeys(chosen):
             _watch(named[path], undo, after=lambda value, path=path: output(path, value))
         yield
-    is_compiled = wrapper is not model or "_torchdynamo_orig_callable" in dir(getattr(model, "forward", None))
+    is_compiled = hasattr(wrapper, "_orig_mod") or "_torchdynamo_orig_callable" in dir(getattr(model, "forward", None))
     if chosen and unseen == set(chosen) and (is_compiled or getattr(model, "_compiled_call_impl", None)):
         raise RuntimeError(_NO_MODULE_RAN)
 
@@ -74,6 +90,7 @@ class _Calls:
         self._recorder, self._model, self._fields, self._undo = recorder, model, fields, undo
         self._parameters = inspect.signature(getattr(model, "forward", model)).parameters
         self._is_transformers = hasattr(model, "main_input_name")
+        self._is_torch = hasattr(model, "register_forward_hook")
         self._is_in_forward = False
         self._has_step_ended = False
         self._tower_depth = 0
@@ -83,10 +100,11 @@ class _Calls:
         self._plain_masks: dict[str, Any] = {}
         self._given_encoded = False
 
-    def watch(self, called: Any) -> None:
+    def watch(self, *called: Any) -> None:
         """`called` is the model, or what wraps it."""
         model = self._model
-        _watch(called, self._undo, before=self._begin, after=self._end)
+        for module in (module for module in called if module is not None):
+            _watch(module, self._undo, before=self._begin, after=self._end)
         if not self._is_transformers:
             return
         if getattr(model.config, "is_encoder_decoder", False):
@@ -186,8 +204,14 @@ class _Calls:
         given = _by_name(getattr(self._model, "forward", self._model), args, kwargs) | self._plain_masks
         self._is_in_forward, self._plain_masks = True, {}
         self._given_encoded = given.get("encoder_outputs") is not None
+        # The other arguments of a language model's port mean nothing to transformers.
+        takes_all = self._is_torch and not self._is_transformers and "input_ids" not in self._parameters
+        if takes_all:
+            given = dict(_leaves("", _bound(self._model.forward, args, kwargs)))
         for name, value in given.items():
-            if is_array(value) or (self._is_transformers and self._is_setting(name, value)):
+            is_number = isinstance(value, bool | int | float)
+            is_nested = is_number and takes_all and name not in self._parameters
+            if is_array(value) or is_nested or ((self._is_transformers or takes_all) and self._is_setting(name, value)):
                 self._record_input(name, value)
         if self._is_transformers:
             self._describe_cache(given)
@@ -207,8 +231,11 @@ class _Calls:
         self._beam_order = None
 
     def _end(self, result: Any) -> None:
+        # A wrapper's call ends after the model's own.
+        if not self._is_in_forward:
+            return
         self._is_in_forward, self._has_step_ended = False, True
-        fields = dict(result) if self._is_transformers and isinstance(result, dict) else {}
+        fields = _fields(result) if self._is_torch else {}
         cache = next((fields[name] for name in CACHE_NAMES if name in fields), None)
         # Even a call that returns no cache is followed by one that starts anew.
         self._cached_tokens = _tokens_in(cache) or int(any(name in self._parameters for name in CACHE_NAMES))
@@ -221,6 +248,31 @@ class _Calls:
 
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
+
+
+def _bound(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`*args` is one argument, and each of `**kwargs` is one."""
+    signature = inspect.signature(function)
+    bound = signature.bind(*args, **kwargs).arguments
+    keywords = [name for name, one in signature.parameters.items() if one.kind is one.VAR_KEYWORD]
+    return {name: value for name, value in bound.items() if name not in keywords} | kwargs
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | list | tuple):
+        yield name, value
+        return
+    for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _leaves(f"{name}.{key}".lstrip("."), member)
+
+
+def _fields(result: Any) -> dict[str, Any]:
+    """What a model returns, by name. Where there is none, by position."""
+    if isinstance(result, dict):
+        return {str(name): value for name, value in result.items()}
+    if hasattr(result, "_asdict") or dataclasses.is_dataclass(result):
+        return dict(result._asdict() if hasattr(result, "_asdict") else vars(result))
+    return {str(at): value for at, value in enumerate(result if isinstance(result, list | tuple) else [result])}
 
 
 def _tokens_in(cache: Any) -> int | None:

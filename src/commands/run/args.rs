@@ -6,8 +6,10 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::checkpoint::Checkpoint;
-use crate::commands::options::{MediaArgs, ModelArgs, OracleArgs, PortArgs, VerdictArgs, positive_number};
-use crate::error::Result;
+use crate::commands::options::{
+    MediaArgs, ModelArgs, OracleArgs, PortArgs, SoundArgs, VerdictArgs, positive_number,
+};
+use crate::error::{Result, refuse};
 use crate::limits;
 use crate::ports::{Job, RUNTIMES, Runtime, adapter, iree, stablehlo, trace};
 
@@ -24,6 +26,11 @@ pub struct RunArgs {
     pub model: ModelArgs,
     #[command(flatten)]
     pub media: MediaArgs,
+    #[command(flatten)]
+    pub sound: SoundArgs,
+    /// A function that returns any torch module, as the reference in place of --model
+    #[arg(long, requires = "trace", conflicts_with_all = ["model", "family", "weights", "ray", "lock", "images", "video", "prompt", "audio"], value_name = "FILE.py:FUNCTION")]
+    pub reference: Option<String>,
     #[command(flatten)]
     pub port_args: PortArgs,
     #[command(flatten)]
@@ -110,10 +117,13 @@ impl RunArgs {
     pub fn job<'a>(&'a self, open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>) -> Result<Job<'a>> {
         self.module.check(self.runtime())?;
         self.adapter.check(self.runtime())?;
+        if self.sound.audio.is_some() && self.trace.is_none() {
+            refuse!("--audio checks the features in a trace. Give --trace too.");
+        }
         Ok(Job {
             open_checkpoint,
             dtype: self.port_args.dtype,
-            request: self.media.request(1)?,
+            request: self.sound.request(&self.media)?,
             cases: &self.cases,
             max_new_tokens: self.media.max_new_tokens,
             max_patches: self.model.max_patches,

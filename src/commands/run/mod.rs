@@ -45,13 +45,20 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
         );
     }
     args.oracle.choose()?;
+    if args.reference.is_some() {
+        Interpreter::leave_out_transformers();
+    }
     if !args.golden {
         Interpreter::start_in_background();
     }
 
-    let lock = Lock::find(args.lock.as_deref())?;
+    let lock = Lock::find(args.lock.as_deref())?.filter(|_| args.reference.is_none());
     let geometry = if args.golden && args.golden_dir.is_none() { GOLDEN_GEOMETRY } else { DEFAULT_GEOMETRY };
-    let open_checkpoint = || args.model.checkpoint(Needs::Weights, geometry, lock.as_ref());
+    let needs = if args.trace.is_some() { Needs::WeightsForTheOracle } else { Needs::Weights };
+    let open_checkpoint = || match &args.reference {
+        Some(function) => Checkpoint::of_function(function),
+        None => args.model.checkpoint(needs, geometry, lock.as_ref()),
+    };
     let candidate = (args.runtime().read)(&args.job(&open_checkpoint)?)?;
     let checkpoint = candidate.checkpoint();
     let pin = lock.as_ref().map(|lock| lock.pin_for(&args.model, checkpoint)).transpose()?.flatten();
@@ -61,7 +68,11 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     }
 
     let heading = candidate.heading();
-    let against = if args.golden { "goldens" } else { "Hugging Face eager" };
+    let against = match &args.reference {
+        Some(_) => "the module in eager torch",
+        None if args.golden => "goldens",
+        None => "Hugging Face eager",
+    };
     let header = Report {
         title: format!("{}: {}, against {against}", checkpoint.label, heading.subject),
         family: Some(heading.family),

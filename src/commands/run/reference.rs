@@ -87,7 +87,7 @@ impl Run<'_> {
             chained_truth: is_gated,
             unquantised: false,
             on_demand: self.args.fast,
-            glance: false,
+            fast_path: false,
             fused: !is_gated && !self.context.is_scored,
         }
     }

@@ -58,7 +58,7 @@ fn copy_settings(from: &Path) -> Result<TempDir> {
 impl Original {
     /// Of a hub model, this fetches no weights.
     pub fn of_model(model: &Path) -> Result<Self> {
-        let checkpoint = Checkpoint::locate(model)?;
+        let checkpoint = Checkpoint::locate(model, false)?;
         let settings = copy_settings(&checkpoint.folder)?;
         Ok(Self { label: checkpoint.label.clone(), settings: Some(settings) })
     }

@@ -63,6 +63,11 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     let digest = if files.len() == 1 { digests.concat() } else { digest::of(digests.concat()) };
     let weights = job.weights.map(Shipped::overlay).transpose()?;
     let checkpoint = (job.open_checkpoint)()?;
+    if checkpoint.adapter.is_some() && weights.is_some() {
+        refuse!(
+            "--weights cannot be compared with a base and its adapter. Merge them, and give that as --model."
+        );
+    }
     checkpoint.shards()?;
     let family =
         Family::of(&checkpoint).map(|family| family.name.to_owned()).or_else(|_| checkpoint.model_type())?;

@@ -13,13 +13,13 @@ use crate::error::{Error, Result};
 use crate::tensor::{DType, Tensor};
 
 pub trait Message: Serialize {
-    const METHOD: &'static str;
+    const NAME: &'static str;
     type Reply: DeserializeOwned;
 }
 
 /// A message whose answer is another endpoint.
 pub trait Opening: Serialize {
-    const METHOD: &'static str;
+    const NAME: &'static str;
 }
 
 /// A tensor within a message or a reply.
@@ -50,10 +50,10 @@ impl<'de> Deserialize<'de> for Wire {
 
 /// A tensor that Python copies only if it reads it, so that a whole trace can be handed over.
 #[pyclass(frozen)]
-struct Offered(Tensor);
+struct HeldTensor(Tensor);
 
 #[pymethods]
-impl Offered {
+impl HeldTensor {
     #[getter]
     fn dtype(&self) -> &'static str {
         self.0.as_stored().0.numpy_name()
@@ -69,7 +69,15 @@ impl Offered {
     }
 }
 
-/// A `wire.Endpoint`.
+#[derive(Serialize)]
+struct Tagged<'a, M> {
+    #[serde(rename = "type")]
+    name: &'a str,
+    #[serde(flatten)]
+    message: &'a M,
+}
+
+/// A `wire.Gateway`.
 pub struct Endpoint(Py<PyAny>);
 
 /// The exception, and the line that raised it, without the frames between.
@@ -101,24 +109,25 @@ impl Endpoint {
 
     fn call<T>(
         &self,
-        method: &str,
+        name: &str,
         message: &impl Serialize,
         read: impl FnOnce(Bound<'_, PyAny>) -> PyResult<T>,
     ) -> Result<T> {
-        let text = serde_json::to_string(message).expect("a message has only text for keys");
-        let tensors: Vec<Offered> = ALONGSIDE.take().into_iter().map(Offered).collect();
+        let text =
+            serde_json::to_string(&Tagged { name, message }).expect("a message has only text for keys");
+        let tensors: Vec<HeldTensor> = ALONGSIDE.take().into_iter().map(HeldTensor).collect();
         Python::attach(|py| {
-            let reply = self.0.bind(py).call_method1("call", (method, text, tensors));
+            let reply = self.0.bind(py).call_method1("call", (text, tensors));
             reply.and_then(read).map_err(|cause| explain(py, &cause))
         })
     }
 
     pub fn open<M: Opening>(&self, message: &M) -> Result<Self> {
-        self.call(M::METHOD, message, |object| Ok(Self::new(object)))
+        self.call(M::NAME, message, |object| Ok(Self::new(object)))
     }
 
     pub fn ask<M: Message>(&self, message: &M) -> Result<M::Reply> {
-        let (text, buffers) = self.call(M::METHOD, message, |reply| {
+        let (text, buffers) = self.call(M::NAME, message, |reply| {
             type Buffer<'py> = (String, Vec<usize>, Bound<'py, PyArray1<u8>>);
             let (text, buffers): (String, Vec<Buffer<'_>>) = reply.extract()?;
             let copied = buffers.into_iter().map(|(dtype, shape, bytes)| Ok((dtype, shape, bytes.to_vec()?)));
@@ -137,7 +146,7 @@ impl Endpoint {
         let reply = serde_json::from_str(&text);
         ALONGSIDE.take();
         reply.map_err(|cause| {
-            Error::Environment(format!("the oracle's answer to `{}` is malformed: {cause}", M::METHOD))
+            Error::Environment(format!("the oracle's answer to `{}` is malformed: {cause}", M::NAME))
         })
     }
 }

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use include_dir::{Dir, include_dir};
 use pyo3::exceptions::PyImportError;
@@ -29,6 +30,8 @@ pub struct Interpreter {
 }
 
 static STARTED: OnceLock<Result<Interpreter>> = OnceLock::new();
+/// Whether transformers is imported at the start, while Rust has other work, and not with the first model.
+static IMPORTS_TRANSFORMERS: AtomicBool = AtomicBool::new(true);
 static CHOSEN: OnceLock<PathBuf> = OnceLock::new();
 
 fn sources(folder: &Dir<'static>, into: &mut BTreeMap<String, &'static str>) {
@@ -100,6 +103,11 @@ impl Interpreter {
         Ok(())
     }
 
+    /// For a run whose reference is a plain torch module. It must come before any other use.
+    pub fn leave_out_transformers() {
+        IMPORTS_TRANSFORMERS.store(false, Ordering::Relaxed);
+    }
+
     /// The imports take seconds, so a run starts them first and prepares the port meanwhile.
     pub fn start_in_background() {
         let variables = python::CopiedVariables::take();
@@ -130,8 +138,12 @@ impl Interpreter {
                 c"importer.py",
                 c"parity_importer",
             );
-            importer.and_then(|importer| importer.call_method1("root", (files,))).map(Endpoint::new).map_err(
-                |cause| {
+            importer
+                .and_then(|importer| {
+                    importer.call_method1("root", (files, IMPORTS_TRANSFORMERS.load(Ordering::Relaxed)))
+                })
+                .map(Endpoint::new)
+                .map_err(|cause| {
                     let what = if cause.is_instance_of::<PyImportError>(py) {
                         cause.to_string()
                     } else {
@@ -141,8 +153,7 @@ impl Interpreter {
                         "the oracle cannot start: {what}. {}",
                         python::install_hint(&executable, REQUIREMENTS)
                     ))
-                },
-            )
+                })
         })?;
         let mut versions = root.ask(&Start { threads: host::threads() })?;
         versions
@@ -157,7 +168,7 @@ impl Interpreter {
 
     /// The built-in families' oracles need transformers 5; a trace can do with an older one.
     pub fn require_current(&self) -> Result<()> {
-        let version = &self.versions["transformers"];
+        let version = self.versions.get("transformers").map_or("missing", String::as_str);
         match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
             Some(5..) => Ok(()),
             _ => Err(Error::Environment(format!(

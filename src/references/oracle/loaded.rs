@@ -1,19 +1,19 @@
-//! A model that transformers has loaded from a clean copy of a checkpoint.
+//! A model that the oracle has loaded: from a clean copy of a checkpoint, or by a user's function.
 
 use tempfile::TempDir;
 
 use super::Interpreter;
 use super::endpoint::{Endpoint, Opening};
-use super::messages::{Origin, Source};
-use crate::checkpoint::Checkpoint;
+use super::messages::{LoadModule, Origin, Source};
+use crate::checkpoint::{Checkpoint, Function};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
 pub struct Loaded {
     pub endpoint: Endpoint,
-    /// `native`, `assembled` or `remote code`.
+    /// `native`, `assembled`, `remote code` or `torch module`.
     pub origin: String,
-    _copy: TempDir,
+    _copy: Option<TempDir>,
 }
 
 impl Loaded {
@@ -34,6 +34,15 @@ impl Loaded {
             .root
             .open(&message(source))
             .map_err(|error| error.about(&checkpoint.label))?;
-        Ok(Self { origin: endpoint.ask(&Origin {})?, endpoint, _copy: copy })
+        Ok(Self { origin: endpoint.ask(&Origin {})?, endpoint, _copy: Some(copy) })
+    }
+
+    pub fn of_function(function: &Function) -> Result<Self> {
+        let message = LoadModule {
+            file: function.file.to_string_lossy().into_owned(),
+            function: function.name.clone(),
+        };
+        let endpoint = Interpreter::get()?.root.open(&message)?;
+        Ok(Self { origin: endpoint.ask(&Origin {})?, endpoint, _copy: None })
     }
 }

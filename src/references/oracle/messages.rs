@@ -1,5 +1,5 @@
-//! All that Rust says to the oracle, and what it answers. `parity_oracle/bridge.py` has a method
-//! for each message, whose arguments are the message's fields.
+//! All that Rust says to the oracle, and what it answers. `protocol/messages.py` has the same
+//! names and fields.
 
 use std::collections::BTreeMap;
 
@@ -15,61 +15,62 @@ use crate::plan::{
 use crate::tensor::{DType, Tensor};
 
 macro_rules! answered_by {
-    ($($message:ty: $method:literal => $reply:ty;)*) => {
+    ($($message:ident => $reply:ty;)*) => {
         $(impl Message for $message {
-            const METHOD: &'static str = $method;
+            const NAME: &'static str = stringify!($message);
             type Reply = $reply;
         })*
     };
 }
 
 answered_by! {
-    Start: "start" => Versions;
-    UseDevice: "use_device" => ();
-    JoinCluster: "join_cluster" => usize;
-    LeaveCluster: "leave_cluster" => ();
-    Origin: "origin" => String;
-    Notes: "notes" => Vec<String>;
-    PlanRequest: "plan" => RequestPlan;
-    LayOver: "lay_over" => ();
-    Parameters: "parameters" => BTreeMap<String, String>;
-    Inputs: "inputs" => Vec<(String, Wire)>;
-    PlanSuite: "plan_suite" => (Vec<SuiteCase>, Vec<String>);
-    CaptureCase: "capture_case" => Vec<(String, Wire)>;
-    Capture: "capture" => Vec<(String, Wire)>;
-    Survey: "survey" => Surveyed;
-    Advance: "advance" => Option<Arrival>;
-    ChooseAs: "choose_as" => Chosen;
-    AskTotals: "totals" => Totals;
-    Supply: "supply" => ();
-    Token: "token" => ();
-    InF32: "in_f32" => WirePair;
-    Close: "close" => ();
-    AskOutline: "outline" => Outline;
-    Search: "search" => Searched;
-    Evaluate: "evaluate" => Option<WirePair>;
-    Conclude: "conclude" => Conclusion;
-    AskShares: "shares" => Shares;
-    BaselineUnder: "baseline_under" => Wire;
-    Materials: "materials" => Vec<(String, Wire)>;
-    Parts: "parts" => BTreeMap<String, WirePair>;
+    Start => Versions;
+    UseDevice => ();
+    JoinCluster => usize;
+    LeaveCluster => ();
+    Origin => String;
+    Notes => Vec<String>;
+    PlanRequest => RequestPlan;
+    LayOver => ();
+    Parameters => BTreeMap<String, String>;
+    Inputs => Vec<(String, Wire)>;
+    PlanSuite => (Vec<SuiteCase>, Vec<String>);
+    CaptureCase => Vec<(String, Wire)>;
+    Capture => Vec<(String, Wire)>;
+    Survey => Surveyed;
+    Advance => Option<Arrival>;
+    ChooseAs => Chosen;
+    AskTotals => Totals;
+    Supply => ();
+    Token => ();
+    InF32 => WirePair;
+    Close => ();
+    AskOutline => Outline;
+    Search => Searched;
+    Evaluate => Option<WirePair>;
+    Conclude => Conclusion;
+    AskShares => Shares;
+    BaselineUnder => Wire;
+    Materials => Vec<(String, Wire)>;
+    Parts => BTreeMap<String, WirePair>;
 }
 
 macro_rules! opens_endpoint {
-    ($($message:ty: $method:literal;)*) => {
+    ($($message:ident;)*) => {
         $(impl Opening for $message {
-            const METHOD: &'static str = $method;
+            const NAME: &'static str = stringify!($message);
         })*
     };
 }
 
 opens_endpoint! {
-    LoadFamily: "family";
-    LoadModel: "model";
-    OpenRequest: "session";
-    ReadTrace: "trace";
-    OpenTrace: "session";
-    Inquire: "inquire";
+    LoadFamily;
+    LoadModel;
+    LoadModule;
+    OpenRequest;
+    ReadTrace;
+    OpenTrace;
+    Inquire;
 }
 
 // To the root.
@@ -113,6 +114,12 @@ pub struct LoadModel {
     pub source: Source,
 }
 
+#[derive(Serialize)]
+pub struct LoadModule {
+    pub file: String,
+    pub function: String,
+}
+
 // To a loaded model.
 
 #[derive(Serialize)]
@@ -130,6 +137,7 @@ pub struct Asked {
     video: Vec<Wire>,
     fps: f64,
     patch_cap: Option<usize>,
+    audio: Option<Wire>,
 }
 
 impl From<&Request> for Asked {
@@ -142,6 +150,7 @@ impl From<&Request> for Asked {
             video: request.video.iter().flat_map(|video| &video.files).map(bytes).collect(),
             fps: request.video.as_ref().map_or(0.0, |video| video.fps),
             patch_cap: request.patch_cap,
+            audio: request.audio.as_ref().map(bytes),
         }
     }
 }
@@ -159,7 +168,7 @@ pub struct Passes {
     /// Whether the chained runs may use fused attention, since they gate nothing.
     pub fused: bool,
     /// Whether one f32 run is all that there is, as both the truth and the baseline.
-    pub glance: bool,
+    pub fast_path: bool,
 }
 
 #[derive(Serialize)]

@@ -1,4 +1,4 @@
-//! Any model that transformers loads, addressed by its module paths.
+//! Any model, addressed by its module paths.
 
 use std::collections::BTreeMap;
 
@@ -18,10 +18,13 @@ pub struct ModelOracle(Loaded);
 
 impl ModelOracle {
     pub fn load(checkpoint: &Checkpoint, trust_remote_code: bool) -> Result<Self> {
+        if let Some(function) = &checkpoint.function {
+            return Loaded::of_function(function).map(Self);
+        }
         Loaded::new(checkpoint, trust_remote_code, |source| LoadModel { source }).map(Self)
     }
 
-    /// `native`, `assembled` or `remote code`.
+    /// `native`, `assembled`, `remote code` or `torch module`.
     pub fn origin(&self) -> &str {
         &self.0.origin
     }

@@ -83,6 +83,6 @@ impl Reference for Glance<'_> {
     }
 
     fn open(&self, plan: &Plan, _: RequestId) -> Result<Box<dyn Expectations + '_>> {
-        self.0.open_with(plan, Passes { glance: true, ..Passes::default() })
+        self.0.open_with(plan, Passes { fast_path: true, ..Passes::default() })
     }
 }

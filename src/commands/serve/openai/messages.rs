@@ -78,6 +78,7 @@ fn too_many(what: &str, limit: usize) -> Error {
 pub fn read(list: &RawValue) -> Result<Request> {
     let list = list.deserialize_seq(AtMost(limits::REQUEST_MESSAGES)).map_err(malformed)?;
     let mut request = Request {
+        audio: None,
         messages: Vec::new(),
         pictures: Vec::new(),
         video: None,

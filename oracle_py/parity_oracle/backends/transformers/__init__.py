@@ -1,0 +1,1 @@
+"""transformers, with PEFT's adapters and sentence-transformers' modules."""

@@ -1,0 +1,1 @@
+"""Youtu-VL, which transformers lacks, assembled from parts that it has."""

@@ -1,0 +1,119 @@
+"""Hypotheses about norms, activations, biases and the output head."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...engine.activations import ACTIVATIONS, activation_key, is_activation
+from ...engine.change import Change
+from ...engine.precision import Precision, cast_floats, computing_in
+from .. import edits
+from ..context import Source, StageContext, has_weight, verb
+from ..hypothesis import Fit, Hypothesis, plain
+
+RARE_EPSILONS = (1e-4, 1e-3, 1e-2)
+EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, *RARE_EPSILONS)
+
+
+def epsilon_name(module: nn.Module) -> str | None:
+    names = (name for name, value in vars(module).items() if isinstance(value, float))
+    return next((name for name in names if name.endswith(("eps", "epsilon"))), None)
+
+
+def epsilon_fits(context: StageContext, norms: list[str]) -> Iterator[Fit]:
+    for names, paths in context.target_sets(norms):
+        places = [(path, str(epsilon_name(context.modules[path]))) for path in paths]
+        references = {getattr(context.modules[path], name) for path, name in places}
+        if len(references) > 1:
+            continue
+        reference, subject = references.pop(), f"{names} {verb(paths, 'uses', 'use')}"
+
+        def sentence(value: str, reference: float = reference, subject: str = subject) -> str:
+            epsilon = f"epsilon {value}" if value[0].isdigit() else f"an epsilon that is {value}"
+            return f"{subject} {epsilon}; the reference uses {plain(reference)}"
+
+        change = partial(edits.with_attributes, context, places)
+        yield Fit("norm-epsilon", reference, change, sentence, EPSILONS, step=max(reference, 1e-5), rare=RARE_EPSILONS)
+
+
+def norm_epsilon(context: StageContext) -> Iterator[Fit]:
+    return epsilon_fits(context, context.of_kind(lambda module: bool(epsilon_name(module))))
+
+
+def _is_rms_norm(context: StageContext, path: str) -> bool:
+    """Its output is the same for a larger input, and another for a shifted one."""
+    module, call = context.modules[path], context.calls.get(path)
+    has_matrix = any(weight.ndim > 1 for weight in module.parameters())
+    if has_matrix or not (call and call.args and isinstance(call.args[0], Tensor) and call.args[0].is_floating_point()):
+        return False
+    (x, *rest), kwargs = cast_floats((call.args, call.kwargs), torch.float32)
+    x = 64 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+    with computing_in(Precision(torch.float32)):
+        plain, larger, shifted = (
+            type(module).forward(module, one, *rest, **kwargs) for one in (x.clone(), 2 * x, x + 64)
+        )
+    if not isinstance(plain, Tensor) or plain.shape != x.shape:
+        return False
+    return bool((larger - plain).norm() < 1e-3 * plain.norm() < (shifted - plain).norm())
+
+
+def norm_kind(context: StageContext) -> Iterator[Hypothesis]:
+    def centred(forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return forward(x - x.mean(-1, keepdim=True), *args, **kwargs)
+
+    def uncentred(norm: Any, forward: Any, x: Tensor) -> Tensor:
+        normed = nn.functional.rms_norm(x, norm.normalized_shape, norm.weight, norm.eps)
+        return normed if norm.bias is None else normed + norm.bias
+
+    for names, paths in context.target_sets([path for path in context.span if _is_rms_norm(context, path)]):
+        detail = f"{names} {verb(paths, 'subtracts', 'subtract')} the mean; the reference uses an RMSNorm"
+        yield Hypothesis("norm-kind", detail, Change(dict.fromkeys(paths, centred)))
+    for names, paths in context.target_sets(context.of_kind(lambda module: type(module) is nn.LayerNorm)):
+        detail = f"{names} {verb(paths, 'does', 'do')} not subtract the mean; the reference uses a LayerNorm"
+        yield Hypothesis(
+            "norm-kind", detail, Change({path: partial(uncentred, context.modules[path]) for path in paths})
+        )
+
+
+def other_activation(context: StageContext, paths: list[str], key: str) -> Hypothesis:
+    module, other = context.modules[paths[0]], ACTIVATIONS[key].function
+    known = ACTIVATIONS.get(activation_key(module) or "")
+    reference = known.title if known else type(module).__name__.removesuffix("Activation")
+    detail = (
+        f"{context.spelt(paths)} {verb(paths, 'is', 'are')} {ACTIVATIONS[key].title}; the reference uses {reference}"
+    )
+    return Hypothesis("activation", detail, Change(dict.fromkeys(paths, lambda forward, x: other(x))))
+
+
+def activation(context: StageContext) -> Iterator[Hypothesis]:
+    for _, paths in context.target_sets(context.of_kind(is_activation)):
+        references = {activation_key(context.modules[path]) for path in paths}
+        if len(references) == 1:
+            yield from (other_activation(context, paths, key) for key in ACTIVATIONS if key not in references)
+
+
+def bias_dropped(context: StageContext) -> Iterator[Hypothesis]:
+    biased = context.of_kind(lambda module: has_weight(module, "bias"))
+    sets = [paths for _, paths in context.target_sets(biased)]
+    qkv = [path for path in biased if path.endswith(("q_proj", "k_proj", "v_proj"))]
+    for paths in [*sets, *([qkv] if qkv and qkv not in sets else [])]:
+        zeros = {f"{path}.bias": partial(torch.zeros_like, edits.stored(context, f"{path}.bias")) for path in paths}
+        detail = f"the bias of {context.spelt(paths)} is missing"
+        yield Hypothesis("bias-dropped", detail, edits.with_tensors(context, zeros))
+
+
+def tied_head(context: StageContext) -> Iterator[Hypothesis]:
+    def tied(forward: Any, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, context.model.get_input_embeddings().weight)
+
+    for path in context.span:
+        if path in context.script.oracle.heads and has_weight(context.modules[path], "weight"):
+            yield Hypothesis(
+                "tied-head", "the head is the embedding; the checkpoint has a head of its own", Change({path: tied})
+            )
+
+
+HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind]

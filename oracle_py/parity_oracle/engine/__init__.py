@@ -1,0 +1,1 @@
+"""Runs any torch model in several precisions, paused at its taps. It knows torch, and not transformers."""

@@ -1,0 +1,125 @@
+"""Rounds activations as quantised runtimes do, so that a baseline can have their error."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..protocol.roundings import Roundings
+
+Rounder = Callable[[Tensor], Tensor]
+
+FP8_PEAK = 448.0
+# llama.cpp's flash attention adds values up in f16 for a batch of fewer queries than this.
+FLASH_TILE = 64
+FLASH_BATCH = 512
+
+
+def _in_blocks(values: Tensor, block: int | None, rounder: Rounder) -> Tensor:
+    """`None` is a whole row. A row's last block may be short."""
+    width = values.shape[-1]
+    padded = functional.pad(values, (0, -width % (block or width)))
+    return rounder(padded.unflatten(-1, (-1, block or width))).flatten(-2)[..., :width]
+
+
+def _symmetric(values: Tensor, levels: int, step_dtype: torch.dtype = torch.float32) -> Tensor:
+    step = values.abs().amax(-1, keepdim=True) / levels
+    return torch.where(step > 0, (values / step).round() * step.to(step_dtype), 0)
+
+
+def _uint8(values: Tensor) -> Tensor:
+    """ONNX's DynamicQuantizeLinear: one scale and zero point for the tensor, with 0 in range."""
+    low, high = values.min().clamp(max=0), values.max().clamp(min=0)
+    step = (high - low) / 255
+    zero = (-low / step).round()
+    return torch.where(step > 0, (((values / step).round() + zero).clamp(0, 255) - zero) * step, 0)
+
+
+def _fp8(values: Tensor) -> Tensor:
+    step = values.abs().amax(-1, keepdim=True) / FP8_PEAK
+    return torch.where(step > 0, (values / step).to(torch.float8_e4m3fn).float() * step, 0)
+
+
+def _blocks(block: int | None, rounder: Callable[..., Tensor], **options: Any) -> Rounder:
+    return lambda values: _in_blocks(values, block, functools.partial(rounder, **options))
+
+
+# `src/plan/roundings.rs` lists the same names.
+QUANTISERS: dict[str, Rounder] = {
+    **{
+        f"q{bits}_0": _blocks(32, _symmetric, levels=2 ** (bits - 1) - 1, step_dtype=torch.float16)
+        for bits in (4, 5, 8)
+    },
+    # Its block also stores a sum, which rounds no activation.
+    "q8_1": _blocks(32, _symmetric, levels=127, step_dtype=torch.float16),
+    "q8_k": _blocks(256, _symmetric, levels=127),
+    **{f"int8_{block}": _blocks(block, _symmetric, levels=127) for block in (16, 32, 64, 128, 256)},
+    "int8_row": _blocks(None, _symmetric, levels=127),
+    "uint8": _uint8,
+    "fp8": lambda values: _fp8(values.flatten()).reshape(values.shape),
+    "fp8_row": _blocks(None, _fp8),
+    "fp8_128": _blocks(128, _fp8),
+}
+HALVES = {"f16": torch.float16, "bf16": torch.bfloat16, "flash_f16": torch.float16}
+HALVES |= {"f16_inputs": torch.float16, "bf16_inputs": torch.bfloat16}
+
+# Which argument of each product is the activation.
+_ACTIVATION = {functional.linear: 0, torch._grouped_mm: 0, torch.addmm: 1, torch.conv1d: 0, torch.conv2d: 0}
+
+
+def rounded(values: Tensor, name: str) -> Tensor:
+    if name in HALVES:
+        return values.to(HALVES[name]).to(values.dtype)
+    return QUANTISERS[name](values.float()).to(values.dtype) if values.numel() else values
+
+
+def with_rounded_input(function: Any, args: tuple[Any, ...], name: str) -> tuple[Any, ...]:
+    at = _ACTIVATION.get(function, len(args))
+    return (*args[:at], rounded(args[at], name), *args[at + 1 :]) if at < len(args) else args
+
+
+def _error_of_f16_sums(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """What an online softmax loses by keeping its running sum of values in f16."""
+    key, value = (part.float().repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    scores = query.float() @ key.mT * scale
+    scores = (scores if mask is None else scores + mask).clamp(min=-1e30)
+    peaks = scores.cummax(-1).values
+    weights = (scores - peaks).exp().numpy()
+    decays = (torch.cat([peaks[..., :1], peaks[..., :-1]], -1) - peaks).exp().numpy()
+    total, values = np.zeros((*query.shape[:-1], value.shape[-1]), np.float16), value.numpy()
+    for at in range(key.shape[-2]):
+        total = (total * decays[..., at, None]).astype(np.float16)
+        total = (total + weights[..., at, None] * values[:, :, None, at]).astype(np.float16)
+    exact = (scores - peaks[..., -1:]).exp()
+    return (torch.from_numpy(total).float() - exact @ value) / exact.sum(-1, keepdim=True)
+
+
+def felt_in(roundings: Roundings, path: str, module: nn.Module) -> list[str]:
+    """The roundings that a module's own arithmetic has, leaving its children aside."""
+    own = [weight for weight in dict.values(module._parameters) if weight is not None]
+    multiplies = any(weight.ndim > 1 for weight in own) and not isinstance(module, nn.Embedding)
+    names = [roundings.weights if own else None, roundings.inputs_of(path) if multiplies else None]
+    return [name for name in names if name]
+
+
+def attend(roundings: Roundings, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An attention function takes the module, then queries, keys, values and a mask."""
+    if not roundings.attention or len(args) < 4 or args[1].ndim != 4:
+        return function(*args, **kwargs)
+    query, key, value = (rounded(part, roundings.attention) for part in args[1:4])
+    # A quantised cache is multiplied by quantised queries.
+    query = rounded(query, "q8_0") if roundings.cache else query
+    output, *rest = function(args[0], query, key, value, *args[4:], **kwargs)
+    # This stands for the rounding of the probabilities.
+    output = rounded(output, roundings.attention)
+    rows = query.shape[2] % FLASH_BATCH
+    if roundings.attention == "flash_f16" and 0 < rows < FLASH_TILE:
+        mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+        mask = None if mask is None else mask[:, :, -rows:, : key.shape[2]]
+        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+        output[:, -rows:] += _error_of_f16_sums(query[:, :, -rows:], key, value, mask, scale).transpose(1, 2)
+    return output, *rest

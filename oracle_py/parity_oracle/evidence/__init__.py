@@ -1,0 +1,1 @@
+"""Measurements for the contract to judge: numbers, and never verdicts."""

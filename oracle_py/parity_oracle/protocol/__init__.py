@@ -1,0 +1,1 @@
+"""Stages, plans and the typed messages that Rust and the oracle exchange."""

@@ -1,0 +1,29 @@
+"""`src/plan/roundings.rs` has the same type, and `engine/rounding.py` the arithmetic."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+
+@dataclass
+class Roundings:
+    """Where a port rounds, other than by computing in a narrower dtype."""
+
+    # What matrix products round their activations to, by module pattern, the most specific first.
+    inputs: list[tuple[str, str | None]] = field(default_factory=list)
+    cache: str | None = None
+    attention: str | None = None
+    weights: str | None = None
+
+    def __post_init__(self) -> None:
+        self._found: dict[str, str | None] = {}
+
+    def inputs_of(self, path: str) -> str | None:
+        """A rule holds for all that is inside its module."""
+        if path not in self._found:
+            rules = (name for rule, name in self.inputs if fnmatchcase(path, rule) or fnmatchcase(path, f"{rule}.*"))
+            self._found[path] = next(rules, None)
+        return self._found[path]
+
+    def behind_a_cache(self) -> list[str | None]:
+        """A layer's cache is offered after its output, when the roundings within the layer have been counted."""
+        return [self.cache, self.weights, *(name for _, name in self.inputs)]

@@ -1,0 +1,1 @@
+"""What a pass feeds the model, and where it stops."""
