@@ -1,10 +1,14 @@
 """Models whose `generate` runs the tower and hands over to a member's, so that their `forward` is never called."""
 
+from dataclasses import replace
+
 import pytest
 
 import sweep
 from helpers import assert_passes, breach, stages
-from tracing import record_generation
+from sweep.architecture import Architecture, Kind
+from sweep.table import PLAIN, TOKENS, TOWER
+from tracing import record_generation, tensors_of
 
 WAYS = {"greedy": {}, "beams": {"num_beams": 3}, "no cache": {"use_cache": False}}
 
@@ -32,3 +36,32 @@ def test_a_fault_in_a_later_step_is_named_where_generate_makes_up_the_prompt(jud
     recorder, _ = record_generation(port, {"pixel_values": prompt["pixel_values"]})
     found = breach(judge_trace(tmp_path / "model", recorder), "step.1.language_model.model.decoder.layers.1")
     assert "1.5" in found["cause"]["detail"]
+
+
+XLM = TOKENS | {"emb_dim": 48, "n_layers": 2, "n_heads": 4, "causal": True}
+OWN_WAYS = {
+    "xlm": Architecture("xlm", Kind.DENSE, "XLMWithLMHeadModel", XLM, eager_only=True),
+    "flaubert": Architecture("flaubert", Kind.DENSE, "FlaubertWithLMHeadModel", XLM, eager_only=True),
+    "xlnet": Architecture(
+        "xlnet",
+        Kind.DENSE,
+        "XLNetLMHeadModel",
+        TOKENS | {"d_model": 48, "n_layer": 2, "n_head": 4, "d_head": 12, "d_inner": 80},
+        eager_only=True,
+    ),
+    "bert_generation": Architecture("bert_generation", Kind.DENSE, "BertGenerationDecoder", PLAIN),
+    "blip_vqa": replace(sweep.ARCHITECTURES["blip"], model_class="BlipForQuestionAnswering").with_settings(
+        vision_config=TOWER | {"hidden_size": 48}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN_WAYS)
+def test_a_generate_that_makes_its_steps_in_its_own_way_gets_a_verdict(judge_trace, tmp_path, name):
+    architecture, folder = OWN_WAYS[name], tmp_path / "model"
+    sweep.save_checkpoint(architecture, folder, seed=1)
+    recorder, _ = record_generation(sweep.load_port(architecture, folder, "f32"), architecture.inputs(1))
+    trace = tensors_of(recorder, tmp_path)
+    assert_passes(judge_trace(folder, trace))
+    trace["step.2.output.logits"] *= 1.01
+    breach(judge_trace(folder, trace, "--no-diagnosis"), "step.2.output.logits")

@@ -80,7 +80,7 @@ def test_a_sentence_model_passes_and_wrong_pooling_is_named(judge_trace, tmp_pat
     assert "output.sentence_embedding" in stages(result)
 
     del trace["output.sentence_embedding"]
-    assert "sentence.pooling" in json.dumps(judge_trace(MINILM, trace).report["coverage"])
+    assert "sentence.pooling" in judge_trace(MINILM, trace).report["uncovered"]
 
     for pooled, words in ((lambda rows: rows[:, 0], "the first token"), (lambda rows: rows.mean(1), "the padding")):
         wrong = torch.nn.functional.normalize(pooled(trace["output.last_hidden_state"]))

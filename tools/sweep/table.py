@@ -152,6 +152,8 @@ mixture("qwen3_moe", "Qwen3MoeForCausalLM", DECODER | EXPERTS, num_experts=32, n
 mixture("olmoe", "OlmoeForCausalLM", GROUPED, num_experts=10, num_experts_per_tok=3)
 mixture("granitemoe", "GraniteMoeForCausalLM", GROUPED, num_local_experts=6)
 mixture("deepseek_v2", "DeepseekV2ForCausalLM", LATENT | GROUPED_EXPERTS, topk_method="group_limited_greedy")
+# Its second layer hands the picks of its sparse attention on to the later ones.
+mixture("hy_v4", "HYV4ForCausalLM", LATENT | GROUPED_EXPERTS | SPARSE_ATTENTION, eager_only=True, num_hidden_layers=4)
 mixture("deepseek_v3", "DeepseekV3ForCausalLM", LATENT | GROUPED_EXPERTS)
 mixture("deepseek_v32", "DeepseekV32ForCausalLM", LATENT | GROUPED_EXPERTS | SPARSE_ATTENTION)
 mixture("glm4_moe", "Glm4MoeForCausalLM", DECODER | GROUPED_EXPERTS)

@@ -66,7 +66,7 @@ class Caches:
         """Makes sliding layers hold every token, though they attend to no more than before."""
 
 
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+def nested(flat: dict[str, Any]) -> dict[str, Any]:
     groups: dict[str, dict[str, Any]] = {}
     for name, value in flat.items():
         outer, _, inner = name.partition(".")
@@ -75,7 +75,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
     def joined(members: dict[str, Any]) -> Any:
         if "" in members:
             return members[""]
-        inner = _nested(members)
+        inner = nested(members)
         return [inner[at] for at in sorted(inner, key=int)] if all(map(str.isdecimal, inner)) else inner
 
     return {outer: joined(members) for outer, members in groups.items()}
@@ -154,7 +154,7 @@ class Backend:
 
     def call(self, arguments: dict[str, Any]) -> Any:
         """A name with dots, such as `features.0` or `extras.scale`, is a member of a list or a dict."""
-        given = _nested(arguments)
+        given = nested(arguments)
         named = {name: given.pop(name) for name in self.arguments if name in given}
         bound = inspect.BoundArguments(self._signature, OrderedDict(named))
         return self.model(*bound.args, **bound.kwargs, **given)

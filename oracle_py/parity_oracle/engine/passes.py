@@ -33,6 +33,8 @@ class TappedTensor:
     # The tensor as the model holds it.
     whole: Tensor
     is_quantised: bool = False
+    # The integers that its module returns beside it, such as the picks of a sparse attention.
+    handed_on: list[Tensor] = field(default_factory=list)
 
 
 @dataclass
@@ -138,7 +140,7 @@ class Pass:
         # A model may write into its input, which every pass shares.
         return cast.clone() if cast is value and isinstance(value, Tensor) and value.is_floating_point() else cast
 
-    def offer(self, tap: Tap, reference: Tensor) -> Tensor:
+    def offer(self, tap: Tap, reference: Tensor, output: Any = None) -> Tensor:
         """Returns the tensor to go on with."""
         masked = tap.view.masked_rows(reference)
         # What follows the last module, such as a cap on the logits, is computed in that module's dtype.
@@ -150,6 +152,8 @@ class Pass:
         offer = TappedTensor(
             tap, tap.view.show(reference), masked, self.span, tap.dtype or self._narrowest, self._longest_sum, reference
         )
+        if isinstance(output, tuple):
+            offer.handed_on = [one for one in output if isinstance(one, Tensor) and not one.is_floating_point()]
         offer.is_quantised, self._is_quantised = self._is_quantised, False
         self.span, self._narrowest = [], self.precision.dtype
         self._last_dtype = offer.dtype
@@ -204,7 +208,7 @@ class Pass:
             reference = None if tap.is_before_call else selected(output, tap.select)
             if reference is not None:
                 self._keep_outline(call, tap, output, reference)
-                kept = self.offer(tap, reference)
+                kept = self.offer(tap, reference, output)
                 output = output if kept is reference else with_selected(output, tap.select, kept)
         return output
 

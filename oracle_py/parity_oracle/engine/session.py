@@ -119,7 +119,7 @@ class Session:
         offers |= {name: run.advance(self._last_supplied) for name, run in self.passes.items() if name != "truth"}
         if step != self.passes["truth"].run.step_index and step >= 0:
             self.supplied.clear()
-            self.routing.close()
+            self.routing.end_step()
         self.routing.enter_stage()
         self._stages_behind += 1
         self._last_supplied = None
@@ -155,10 +155,10 @@ class Session:
         return settled
 
     def supply(self, port: Tensor) -> None:
-        tap = self.offers["truth"].tap
+        tap, handed_on = self.offers["truth"].tap, self.offers["truth"].handed_on
         self._last_supplied = self.supplied[tap.stage] = port
         if tap.module and tap.select == "output":
-            self.routing.close(tap.module)
+            self.routing.close(tap.module, handed_on if tap.module in self.script.oracle.blocks else [])
 
     def close(self) -> None:
         for paused in (*self.passes.values(), *self._waiting.values()):

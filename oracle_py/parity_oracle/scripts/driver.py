@@ -73,7 +73,8 @@ class Driver:
         if backend.generation is None:
             return backend.call(given)
         if not call.past:
-            cache = None
+            goes_on = index + 1 < len(self.calls) and self.calls[index + 1].past
+            cache = backend.generation.first_cache() if goes_on else None
             backend.generation.forget_positions()
         elif cache is None:
             raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")

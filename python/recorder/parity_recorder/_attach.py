@@ -32,11 +32,8 @@ _NO_MODULE_RAN = (
 def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> Iterator[None]:
     # `torch.compile` wraps the model, which would put `_orig_mod.` before every path.
     wrapper, model = model, getattr(model, "_orig_mod", model)
-    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        # Its `forward` may call the base model's past any hook, and its `generate` calls the base model.
-        adapted, model = model, model.get_base_model()
-    else:
-        adapted = None
+    adapted = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+    model = model.get_base_model() if adapted else model
     sentences, model = (model, model[0].auto_model) if hasattr(model, "_first_module") else (None, model)
     named = dict(model.named_modules())
     if modules is None:
@@ -69,7 +66,9 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
 
     with ExitStack() as undo:
         calls = _Calls(recorder, model, fields, undo)
-        calls.watch(model if chosen or adapted or sentences else wrapper, adapted)
+        calls.watch(model if chosen or adapted or sentences else wrapper)
+        if adapted or sentences:
+            calls.watch_forward()
         if sentences and any(fnmatchcase(EMBEDDING, pattern) for pattern in fields):
             _watch(sentences[-1], undo, after=embedding)
         _watch(wrapper, undo, after=check_step)
@@ -100,11 +99,21 @@ class _Calls:
         self._plain_masks: dict[str, Any] = {}
         self._given_encoded = False
 
-    def watch(self, *called: Any) -> None:
+    def watch_forward(self) -> None:
+        """Another library may call `forward` itself, past any hook."""
+
+        def around(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._begin(args, kwargs)
+            result = forward(*args, **kwargs)
+            self._end(result)
+            return result
+
+        self._wrap(self._model, "forward", around)
+
+    def watch(self, called: Any) -> None:
         """`called` is the model, or what wraps it."""
         model = self._model
-        for module in (module for module in called if module is not None):
-            _watch(module, self._undo, before=self._begin, after=self._end)
+        _watch(called, self._undo, before=self._begin, after=self._end)
         if not self._is_transformers:
             return
         if getattr(model.config, "is_encoder_decoder", False):
@@ -128,7 +137,8 @@ class _Calls:
         asked = {name: value for name, value in _by_name(function, args, kwargs).items() if name in self._parameters}
         with ExitStack() as undo:
             # The member may get only embeddings, of ids that `generate` has made up itself.
-            _watch(self._model.get_input_embeddings(), undo, before=lambda args, _: asked.update(input_ids=args[0]))
+            embeddings = self._model.get_input_embeddings()
+            _watch(embeddings, undo, before=lambda args, _: asked.update(input_ids=args[0]))
             for member in self._model.children():
                 self._wrap(member, "generate", functools.partial(self._hand_over, member, asked), undo)
             return function(*args, **kwargs)
@@ -150,6 +160,13 @@ class _Calls:
             }
             if member.config.is_encoder_decoder:
                 given |= prompt
+            elif "decoder_input_ids" in self._parameters and "encoder_hidden_states" in kwargs:
+                # It answers a question, which the model has encoded.
+                given = {
+                    f"decoder_{name}" if name in _ABOUT_THE_TOKENS else name: value
+                    for name, value in given.items()
+                    if name != "cache_position"
+                }
             elif prompt and given.get("input_ids") is None:
                 beams = len(kwargs["inputs_embeds"]) // len(prompt["input_ids"])
                 given["input_ids"] = prompt["input_ids"].repeat_interleave(beams, dim=0)
@@ -208,6 +225,12 @@ class _Calls:
         takes_all = self._is_torch and not self._is_transformers and "input_ids" not in self._parameters
         if takes_all:
             given = dict(_leaves("", _bound(self._model.forward, args, kwargs)))
+        elif self._is_transformers:
+            # XLNet's memories are such a list. The oracle keeps a cache and an encoder's output for itself.
+            lists = [name for name in given.keys() & self._parameters.keys() if isinstance(given[name], list | tuple)]
+            given |= dict(
+                _leaves("", {name: given[name] for name in sorted({*lists} - {*CACHE_NAMES, "encoder_outputs"})})
+            )
         for name, value in given.items():
             is_number = isinstance(value, bool | int | float)
             is_nested = is_number and takes_all and name not in self._parameters
@@ -231,7 +254,7 @@ class _Calls:
         self._beam_order = None
 
     def _end(self, result: Any) -> None:
-        # A wrapper's call ends after the model's own.
+        # A call may be seen both by its hook and by `watch_forward`.
         if not self._is_in_forward:
             return
         self._is_in_forward, self._has_step_ended = False, True

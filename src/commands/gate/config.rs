@@ -32,10 +32,12 @@ struct Matrix {
     name: Option<String>,
     families: Vec<String>,
     models: Vec<String>,
+    references: Vec<String>,
     dtypes: Vec<String>,
     traces: Vec<String>,
     cases: Vec<String>,
     images: Vec<String>,
+    audio: Option<String>,
     prompt: Option<String>,
     geometry: Option<String>,
     fault: Option<String>,
@@ -132,6 +134,7 @@ impl Matrix {
         let flags = [
             ("case", self.cases.iter().map(word).collect::<Vec<_>>()),
             ("image", self.images.iter().map(path).collect()),
+            ("audio", self.audio.iter().map(path).collect()),
             ("prompt", self.prompt.iter().cloned().collect()),
             ("geometry", self.geometry.iter().map(word).collect()),
             ("fault", self.fault.iter().map(word).collect()),
@@ -182,6 +185,13 @@ impl Matrix {
             let sources = Sources { model: Some(tidy_path(model)), ..Sources::default() };
             Choice { name: last_part(model), flag: format!("--model={place}"), sources }
         };
+        let reference = |written: &String| {
+            let (file, function) = written.rsplit_once(':').unwrap_or((written, ""));
+            let flag = format!("--reference={}:{}", resolve(base, file).display(), function.trim());
+            let sources = Sources { model: Some(tidy_path(written)), ..Sources::default() };
+            Choice { name: tidy(function), flag, sources }
+        };
+        let models = self.models.iter().map(model).chain(self.references.iter().map(reference));
         let dtype = |dtype: &String| Choice {
             name: dtype.trim().to_lowercase(),
             flag: format!("--dtype={}", dtype.trim()),
@@ -193,7 +203,7 @@ impl Matrix {
             sources: Sources { trace: Some(tidy_path(trace)), ..Sources::default() },
         };
         [
-            self.families.iter().map(family).chain(self.models.iter().map(model)).collect(),
+            self.families.iter().map(family).chain(models).collect(),
             self.dtypes.iter().map(dtype).collect(),
             self.traces.iter().map(trace).collect(),
         ]
@@ -201,16 +211,17 @@ impl Matrix {
 
     fn files(&self, base: &Path) -> Vec<(String, PathBuf)> {
         let manifest = self.golden_dir.as_ref().map(|folder| format!("{}/manifest.json", folder.trim()));
-        let written = self
-            .images
-            .iter()
-            .chain([&self.map, &self.weights, &self.artifact, &self.mmproj, &manifest].into_iter().flatten());
+        let written = self.images.iter().chain(
+            [&self.audio, &self.map, &self.weights, &self.artifact, &self.mmproj, &manifest]
+                .into_iter()
+                .flatten(),
+        );
         written.map(|file| (tidy_path(file), resolve(base, file))).collect()
     }
 
     fn jobs(&self, base: &Path) -> Result<Vec<Job>> {
-        if self.families.is_empty() && self.models.is_empty() {
-            refuse!("a [[run]] has neither `families` nor `models`. Name at least one.");
+        if self.families.is_empty() && self.models.is_empty() && self.references.is_empty() {
+            refuse!("a [[run]] has neither `families` nor `models`. Name at least one, or `references`.");
         }
         let mut jobs = vec![Job {
             name: self.name.as_deref().map(tidy).unwrap_or_default(),

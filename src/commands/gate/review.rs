@@ -71,7 +71,7 @@ fn headline(report: &Report, known: &[KnownBreach]) -> Option<String> {
             stage.reason.as_deref().unwrap_or_default()
         )),
         Shortfall::Uncovered if report.first_breach.is_some() => {
-            Some("Every breach is known, but --require-coverage is given and modules are not covered.".into())
+            report.coverage_shortfall().map(|shortfall| format!("Every breach is known, but {shortfall}"))
         }
         _ => None,
     }

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..base import Backend, Function, FunctionKind
+from ..base import Backend, Function, FunctionKind, nested
 from . import handover, hooks, masks
 from .caches import TransformersCaches
 from .config import OFTEN_UNNAMED, text_config
@@ -108,10 +108,12 @@ class TransformersBackend(Backend):
         return stored
 
     def call(self, arguments: dict[str, Any]) -> Any:
-        return self.model(**arguments)
+        return self.model(**nested(arguments))
 
     def takes(self, argument: str) -> bool:
-        return argument in self.arguments or (argument in OFTEN_UNNAMED and super().takes(argument))
+        return argument.partition(".")[0] in self.arguments or (
+            argument.removeprefix(self.token_prefix) in OFTEN_UNNAMED and super().takes(argument)
+        )
 
     def as_argument(self, name: str, tensor: Tensor) -> Tensor | float:
         return tensor.item() if tensor.ndim == 0 else tensor

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers import DynamicCache
 from transformers.generation import utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from .handover import generating_member
+from .hooks import IS_OLDER
 
 
 @dataclass
@@ -36,6 +38,12 @@ class Generation:
         """An M-RoPE model remembers its delta from one call to the next."""
         for module in self._with_deltas:
             module.rope_deltas = None
+
+    def first_cache(self) -> Any:
+        """None, since a model makes its own. One that is configured as an encoder does not, but fills `generate`'s."""
+        config = self._model.config
+        is_encoder = vars(config).get("is_decoder") is False and not getattr(config, "is_encoder_decoder", False)
+        return DynamicCache() if is_encoder and not IS_OLDER else None
 
     def encoded(self, hidden: Tensor) -> EncoderOutput:
         return EncoderOutput(last_hidden_state=hidden)

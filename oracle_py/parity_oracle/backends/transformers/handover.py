@@ -47,9 +47,22 @@ class _Handover(threading.local):
 
     prompt: _Prompt | None = None
 
+    def __init__(self, answers_questions: bool) -> None:
+        # Whether the model encodes its own `input_ids`, and the member, a plain decoder, gets `decoder_input_ids`.
+        self._answers_questions = answers_questions
+
     def forward(self, own_forward: Any, member: Any, /, **given: Any) -> Any:
+        if self._answers_questions and "encoder_outputs" in given:
+            tokens = {
+                name.removeprefix("decoder_"): given[name]
+                for name in (*_FOR_ITS_DECODER, *_FOR_THE_MEMBER)
+                if name in given
+            }
+            return member(**tokens, encoder_hidden_states=given["encoder_outputs"].last_hidden_state)
         if given.keys() <= {*inspect.signature(member.forward).parameters, *_FOR_THE_MEMBER}:
             return member(**given)
+        if self._answers_questions and "decoder_position_ids" in given:
+            given["position_ids"] = given.pop("decoder_position_ids")
         rows = [len(value) for value in given.values() if isinstance(value, Tensor) and value.ndim > 1]
         names = _FOR_THE_MEMBER + (_FOR_ITS_DECODER if member.config.is_encoder_decoder else ())
         prompt = _Prompt({name: given.pop(name) for name in names if name in given}, max(rows) // min(rows))
@@ -62,6 +75,7 @@ class _Handover(threading.local):
         finally:
             self.prompt = outer
         carried = {name: prompt.output.get(name) for name in CACHE_NAMES}
+        carried |= {"logits": prompt.output.get("logits")} if self._answers_questions else {}
         for name, value in (carried | {"encoder_last_hidden_state": prompt.encoded}).items():
             if value is not None:
                 output[name] = value
@@ -89,8 +103,12 @@ def follow(model: Any) -> None:
     """Leaves any other model as it is."""
     if (member := generating_member(model)) is None:
         return
-    handover = _Handover()
-    model.config.is_encoder_decoder = member.config.is_encoder_decoder
+    is_plain_decoder = (
+        not member.config.is_encoder_decoder and "encoder_hidden_states" in inspect.signature(member.forward).parameters
+    )
+    answers_questions = is_plain_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters
+    handover = _Handover(answers_questions)
+    model.config.is_encoder_decoder = member.config.is_encoder_decoder or answers_questions
     model.forward = functools.wraps(model.forward)(functools.partial(handover.forward, model.forward, member))
     member.register_forward_pre_hook(handover.before_member, with_kwargs=True)
     member.register_forward_hook(handover.after_member)

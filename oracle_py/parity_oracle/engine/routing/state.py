@@ -36,6 +36,10 @@ def _largest_error(truth: Choice, baseline: Choice, least_scores: int) -> float:
     return float(errors.where(errors.isfinite() & (best > MASKED), 0).max())
 
 
+def _flips_in(choices: list[Choice]) -> int:
+    return sum(int(differing_rows(choice.own, choice.taken).sum()) for choice in choices)
+
+
 class RoutingState:
     def __init__(self) -> None:
         self.truth, self.baseline = Chooser(), Chooser()
@@ -51,6 +55,8 @@ class RoutingState:
         self.latest: list[Choice] = []
         self._flipped: dict[Site, ForcedPicks] = {}
         self._flips_counted = 0
+        # The choices whose picks later layers use too.
+        self._handed_on: set[Site] = set()
 
     def lead(self) -> None:
         """Hands the truth's new choices to the baseline, so that a flip of its own cannot raise the floor."""
@@ -61,8 +67,8 @@ class RoutingState:
         """Called when both passes stand at the next stage."""
         self.counts, self.latest, self._unmeasured = Counts(), self.truth.made, []
         if self.truth.made:
-            self.close()
-            self.open = self.truth.made
+            self._keep([choice for choice in self.open if choice.site in self._handed_on])
+            self.open = [*self.open, *self.truth.made]
         for truth, baseline in zip(self.truth.made, self.baseline.made, strict=False):
             if baseline.taken is truth.taken:
                 self._unmeasured.append((truth, baseline))
@@ -70,11 +76,28 @@ class RoutingState:
                 self.counts.baseline_flips += int(differing_rows(truth.own, baseline.own).sum())
         self.truth.made, self.baseline.made = [], []
 
-    def close(self, module: str = "") -> None:
-        """Ends the choices within `module`, whose output is now the port's."""
-        self.open = [choice for choice in self.open if module and not choice.site.module.startswith(f"{module}.")]
-        if not self.open:
-            self._flipped, self._flips_counted = {}, 0
+    def close(self, module: str, handed_on: list[Tensor]) -> None:
+        """Ends the choices within `module`, whose output is now the port's, but for those whose picks it hands on."""
+        within = [choice for choice in self.open if choice.site.module.startswith(f"{module}.")]
+        sizes = {picks.numel() for picks in handed_on}
+        self._handed_on = {choice.site for choice in within if choice.own.numel() in sizes} or self._handed_on
+        self._keep(
+            [
+                choice
+                for choice in self.open
+                if not choice.site.module.startswith(f"{module}.") or choice.site in self._handed_on
+            ]
+        )
+
+    def end_step(self) -> None:
+        self._handed_on = set()
+        self._keep([])
+
+    def _keep(self, choices: list[Choice]) -> None:
+        self.open = choices
+        if all(choice.site in self._handed_on for choice in choices):
+            self._flipped = {site: picks for site, picks in self._flipped.items() if site in self._handed_on}
+            self._flips_counted = _flips_in(choices)
 
     def _tolerances(self, choices: list[Choice]) -> dict[Site, float]:
         measured = [choice for choice in choices if choice.site in self._errors]
@@ -90,6 +113,10 @@ class RoutingState:
         tolerances = self._tolerances(self.open)
         if not tolerances or port.numel() != stage.truth.numel():
             return None
+        if inherited := {site: picks for site, picks in self._flipped.items() if site in self._handed_on}:
+            # The paused passes went on with their own picks.
+            stage, made = _pair(inherited, again)
+            self.open = [choice for choice in made if choice.site in {known.site for known in self.open}]
         if not stage.truth.is_floating_point():
             self._flipped |= self._read_picks(port, stage.truth, tolerances)
         else:
@@ -100,7 +127,7 @@ class RoutingState:
         settled, made = _pair(self._flipped, again)
         sites = {choice.site for choice in self.open}
         self.open = [choice for choice in made if choice.site in sites]
-        flips = sum(int(differing_rows(choice.own, choice.taken).sum()) for choice in self.open)
+        flips = _flips_in(self.open)
         self.counts.flips, self._flips_counted = max(0, flips - self._flips_counted), flips
         return settled
 
