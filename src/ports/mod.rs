@@ -13,7 +13,7 @@ use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::plan::request::Request;
+use crate::plan::request::{Picture, Request};
 use crate::plan::weights::WeightFile;
 use crate::plan::{Case, Events, Identity, Naming, Port, Tolerance};
 use crate::tensor::{DType, Tensor};
@@ -42,6 +42,10 @@ pub const RUNTIMES: [&Runtime; 7] = [
 pub struct Job<'a> {
     /// It may download, so a runtime reads its own files first.
     pub open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>,
+    /// Refuses a file that is no whole picture, for a runtime that hands it on undecoded.
+    pub check_picture: fn(&Picture) -> Result<()>,
+    /// What a report calls the model's kind.
+    pub family_name: fn(&Checkpoint) -> Result<String>,
     pub dtype: Option<DType>,
     /// From `--prompt`, `--image` and `--video`.
     pub request: Option<Request>,

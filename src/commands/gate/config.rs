@@ -19,7 +19,7 @@ pub struct Config {
     schema: Option<u64>,
     lock: Option<String>,
     run: Vec<Matrix>,
-    known_breach: Vec<KnownBreach>,
+    pub known_breach: Vec<KnownBreach>,
     /// Of what the file says, however it was saved.
     #[serde(skip)]
     pub digest: String,

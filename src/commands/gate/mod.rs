@@ -1,12 +1,12 @@
 //! `parity gate`: a matrix of runs with one verdict, for a pull request.
 
-mod baseline;
+pub(super) mod baseline;
 mod bounds;
 pub mod config;
 pub mod gather;
-mod ledger;
+pub(super) mod ledger;
 mod merge;
-mod part;
+pub(super) mod part;
 pub mod review;
 
 use std::path::PathBuf;
@@ -44,7 +44,7 @@ pub struct GateArgs {
     out: Option<PathBuf>,
 }
 
-fn parse_partition(text: &str) -> Result<(usize, usize), String> {
+pub(super) fn parse_partition(text: &str) -> Result<(usize, usize), String> {
     let numbers = text
         .split_once('/')
         .and_then(|(part, parts)| Some((part.trim().parse().ok()?, parts.trim().parse().ok()?)));
@@ -54,7 +54,7 @@ fn parse_partition(text: &str) -> Result<(usize, usize), String> {
 }
 
 /// A job's flags go through the command line's own parser, so the two cannot mean different things.
-fn parse_job(job: &Job) -> Result<RunArgs> {
+pub(super) fn parse_job(job: &Job) -> Result<RunArgs> {
     let command = RunArgs::augment_args(clap::Command::new("run"));
     let args =
         command.try_get_matches_from(&job.words).and_then(|matches| RunArgs::from_arg_matches(&matches));
@@ -106,7 +106,7 @@ pub fn run(args: &GateArgs) -> Result<Outcome> {
 }
 
 /// An error in the run is the run's outcome, and does not end the gate.
-fn run_job(job: &Job, mut args: RunArgs, gate: GateRun, out: PathBuf) -> Result<Row> {
+pub(super) fn run_job(job: &Job, mut args: RunArgs, gate: GateRun, out: PathBuf) -> Result<Row> {
     args.verdict.out = Some(out.clone());
     let context = Context {
         words: job.words.clone(),

@@ -122,6 +122,11 @@ impl RunArgs {
         }
         Ok(Job {
             open_checkpoint,
+            check_picture: iree::media::decode::check,
+            family_name: |checkpoint| {
+                let family = iree::families::Family::of(checkpoint);
+                family.map(|family| family.name.to_owned()).or_else(|_| checkpoint.model_type())
+            },
             dtype: self.port_args.dtype,
             request: self.sound.request(&self.media)?,
             cases: &self.cases,

@@ -18,7 +18,6 @@ use crate::plan::provenance::{Inputs, Provenance};
 use crate::plan::request::Request;
 use crate::plan::weights::WeightFile;
 use crate::plan::{Event, Events, TracedCases};
-use crate::ports::iree::media::decode;
 use crate::ports::trace::{self, Trace};
 use crate::ports::{Candidate, Guide, Heading, Job, Started};
 use crate::tensor::{DType, Tensor};
@@ -115,7 +114,7 @@ pub fn read(runtime: &'static FileRuntime, job: &Job<'_>) -> Result<Box<dyn Cand
     let asked =
         job.request.clone().unwrap_or_else(|| Request::user_turn(Vec::new(), None, DEFAULT_PROMPT, 0));
     let request = Request { max_new_tokens: job.max_new_tokens.unwrap_or(NEW_TOKENS), ..asked };
-    request.files().try_for_each(decode::check)?;
+    request.files().try_for_each(job.check_picture)?;
     let checkpoint = (job.open_checkpoint)()?;
     checkpoint.shards()?;
     let (options, advice) = (options.clone(), OnceCell::new());

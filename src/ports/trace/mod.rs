@@ -11,8 +11,6 @@ pub use dtypes::Dtypes;
 pub use read::Trace;
 
 use super::adapter::weights::Shipped;
-use super::iree::families::Family;
-use super::iree::media::decode;
 use super::recorded::Recorded;
 use super::{Candidate, Heading, Job, Runtime, Started};
 use crate::checkpoint::Checkpoint;
@@ -40,7 +38,7 @@ struct Traced {
 
 fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     let path = job.trace.unwrap_or(Path::new(""));
-    job.request.iter().flat_map(Request::files).try_for_each(decode::check)?;
+    job.request.iter().flat_map(Request::files).try_for_each(job.check_picture)?;
     let (mut cases, mut digests, mut notes) = (Vec::new(), Vec::new(), Vec::new());
     let (files, mut own_captures) = (folder::traces(path)?, Vec::new());
     for (name, file) in &files {
@@ -69,8 +67,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
         );
     }
     checkpoint.shards()?;
-    let family =
-        Family::of(&checkpoint).map(|family| family.name.to_owned()).or_else(|_| checkpoint.model_type())?;
+    let family = (job.family_name)(&checkpoint)?;
     let tolerance = job.tolerance;
     Ok(Box::new(Traced {
         path: path.to_owned(),
