@@ -77,7 +77,7 @@ def replacing(old, new, operands="%a", more=""):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_honest_functions_pass(parity, tmp_path, dtype):
     """`./dev sweep-operations` has the rest, each by itself."""
-    chosen = [honest.FUNCTIONS[name] for name in ("rms_norm", "experts", "recurrence", "branches", "long_sums")]
+    chosen = [honest.FUNCTIONS[name] for name in ("rms_norm", "experts", "recurrence", "branches", "softmax_slope")]
 
     def all_of_them(*groups):
         return [function(*group) for (function, _), group in zip(chosen, groups, strict=True)]
@@ -213,7 +213,7 @@ def test_a_custom_call_is_named_and_leaves_the_run_incomplete(parity, tmp_path):
     text = NEGATE.replace(
         "return %0", "%1 = stablehlo.custom_call @mine(%0) : (tensor<4xf32>) -> tensor<4xf32> return %1"
     )
-    result = parity(*written(tmp_path, text, normal(4)))
+    result = parity(*written(tmp_path, text.replace(" return", ' loc("no file") return'), normal(4)))
     assert (result.code, result.report["verdict"]) == (2, "incomplete")
     assert list(stages(result, "pass")) == ["op.0.negate"]
     assert "stablehlo.custom_call @mine at " in result.stdout

@@ -215,7 +215,10 @@ impl Assessment {
             self.fail_not_finite(truth, &difference);
         } else if scores.breached().is_some() {
             self.fail_over_floor(truth, &rows, &scores, dtype);
-        } else if scores.noise_floor > rows.limits.highest_floor && scores.own_error > 0.0 {
+        } else if scores.noise_floor > rows.limits.highest_floor
+            && scores.own_error > 0.0
+            && !expected.may_cancel
+        {
             report.skip(&format!(
                 "the reference's own noise ({:.1e}) is too high to judge by",
                 scores.noise_floor

@@ -44,6 +44,7 @@ pub type Checkpointed = Tensors;
 struct Measured {
     /// Whose limits hold.
     dtype: DType,
+    may_cancel: bool,
 }
 
 #[derive(Serialize)]
@@ -64,7 +65,7 @@ pub(super) fn stage_named(name: &str) -> StageId {
 
 /// The device's tensor and the reference's side. With no `noise`, the two must be equal.
 pub(super) fn both_sides(stage: StageId, message: &Message) -> Result<(Tensor, Expected)> {
-    let Measured { dtype } = message.body()?;
+    let Measured { dtype, may_cancel } = message.body()?;
     let Some((actual, truth)) = message.tensor("actual").zip(message.tensor("truth")) else {
         return Err(Error::Environment(format!("a `{}` message lacks its tensors", message.kind)));
     };
@@ -74,7 +75,7 @@ pub(super) fn both_sides(stage: StageId, message: &Message) -> Result<(Tensor, E
     });
     let is_exact = noise.is_none();
     let expected = Expected::new(stage, truth, noise.unwrap_or(Noise::Unknown));
-    Ok((actual, Expected { dtype: Some(dtype), is_exact, ..expected }))
+    Ok((actual, Expected { dtype: Some(dtype), is_exact, may_cancel, ..expected }))
 }
 
 impl Session {

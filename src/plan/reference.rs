@@ -86,6 +86,8 @@ pub struct Expected {
     pub is_quantised: bool,
     /// Whether floats too must be equal, as those that an operation only moves must.
     pub is_exact: bool,
+    /// Whether its floor follows the size of its operands, and so still judges where they cancel.
+    pub may_cancel: bool,
     /// The most products that a linear layer or convolution of the stage adds up.
     pub longest_sum: usize,
     /// Whether the stage may rest on a discrete choice, such as a router's.
@@ -114,6 +116,7 @@ impl Expected {
             dtype: None,
             is_quantised: false,
             is_exact: false,
+            may_cancel: false,
             longest_sum: 0,
             has_choices: false,
             experts: Vec::new(),

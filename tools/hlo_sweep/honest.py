@@ -210,6 +210,13 @@ def long_sums(x: Array) -> Array:
     return x.sum(), jnp.mean(x * 0 + 0.1), jax.nn.logsumexp(x), jnp.prod(1 + x[:64] / 16)
 
 
+@takes((16, 64), (16, 64))
+def softmax_slope(x: Array, weights: Array) -> Array:
+    """Each row of it adds up to nothing."""
+    slope = jax.grad(lambda x: jnp.sum(jax.nn.softmax(x) * weights))(x)
+    return slope - slope.mean(-1, keepdims=True)
+
+
 @takes(((8, 16), 1 << 30))
 def hashing(words: Array) -> Array:
     mixed = words.astype(jnp.uint32) * np.uint32(2654435761)

@@ -28,6 +28,6 @@ def cumsum_gradient(controls: Array) -> Array:
 
 
 REPORTED = {
-    "nested_split": (jax.vmap(nested_split), np.array([[0, 1], [0, 2]], np.uint32)),
+    "nested_split": (jax.vmap(nested_split), np.array([[0, 0], [0, 1]], np.uint32)),
     "cumsum_gradient": (cumsum_gradient, np.random.default_rng(0).standard_normal((20, 2), np.float32)),
 }

@@ -36,16 +36,17 @@ class Session:
     def __init__(self, link: Link, device: runtime.Runtime, opening: Message) -> None:
         job, tensors = opening.body, opening.tensors
         source = tensors["module"].tobytes()
-        module = Module(job["path"], parsing.parse(job["path"], source), job["entry"])
+        module = Module(job["path"], parsing.parse(job["path"], source), job["entry"], source)
         self._weights = checkpoint.Weights(_group(tensors, "weight."))
         self._arguments = module.arguments
         inputs = arguments.bind(module.arguments, _group(tensors, "input."), self._weights.for_argument)
-        program = module.program(inputs)
+        static = module.fixed_by(inputs) if module.is_dynamic else None
+        program = (static or module).program()
         # IREE's StableHLO may be older than the artifact's, and reads its text all the same.
         source = module.text().encode() if parsing.is_portable(source) else source
         compiled = (job["compiled"], tensors["compiled"].tobytes()) if job["compiled"] else None
         case = Case(program, inputs, _CALLS_WITH_STATE if program.keeps_state else 1)
-        self._subject = Subject(case, job["path"], module.entry, source, compiled)
+        self._subject = Subject(case, job["path"], module.entry, source, static and static.text(), compiled)
 
         compiler = Compiler(job["compiler"], tuple(job["flags"]), job["threads"])
         self._link, self._own_flags = link, job["own_flags"]

@@ -59,11 +59,12 @@ def explain(
     def has_time() -> bool:
         return time.monotonic() < deadline
 
-    if suspect.is_shipped:
+    if suspect.is_shipped and stages.reaches_the_results() is False:
         found.finding = (
             "The module is right when it is compiled here, so that file was compiled from another module, with other "
             "flags or by another release. Give its flags with --iree-flag to find the operation."
         )
+    if suspect.is_shipped:
         return found, []
     trial = Grouping(bench, has_time).smallest(suspect.case) if suspect.is_result else bench.attempt(suspect.case)
     if not trial or not trial.fails:

@@ -52,6 +52,8 @@ class Comparison:
     void: str = ""
     # Whether it is right but for the order of equal keys.
     is_tied: bool = False
+    # Whether the noise follows the size of a sum's terms, which may be far above the result's.
+    may_cancel: bool = False
 
     @classmethod
     def exact(cls, actual: Array, truth: Array, type: Type) -> "Comparison":
@@ -81,7 +83,7 @@ class Comparison:
 
     def message(self, **more: Any) -> tuple[dict[str, Any], dict[str, Array]]:
         tensors = {"actual": self.actual, "truth": self.truth} | ({} if self.noise is None else {"noise": self.noise})
-        return {"dtype": core_name(self.type), **more}, tensors
+        return {"dtype": core_name(self.type), "may_cancel": self.may_cancel, **more}, tensors
 
     def errors(self) -> Array:
         gaps = np.abs(self.actual.astype(np.float64) - self.truth.astype(np.float64))
@@ -120,6 +122,10 @@ def of_operation(
         truths = xla.as_written(operation, inputs)
         if (is_open := choices.left_open(operation, inputs)) is not None:
             truths = [np.where(is_open, actuals[0], truths[0])]
+        if not kinds.moves(operation) and any(has_denormals(array, array.dtype) for array in inputs):
+            # XLA takes a denormal for zero, and a device that does not is right.
+            sides = zip(actuals, xla.in_f64(operation, inputs), truths, strict=True)
+            truths = [np.where(widened(actual) == wide, actual, truth) for actual, wide, truth in sides]
         if choices.may_reorder_ties(operation) and choices.differs_at_ties(xla, operation, inputs, actuals, truths):
             pairs = zip(actuals, types, strict=True)
             return [replace(Comparison.exact(actual, actual, type), is_tied=True) for actual, type in pairs]
@@ -146,7 +152,7 @@ def of_operation(
         found.append(
             Comparison.within(actual, truth, honest, np.fmax(least, np.where(np.isfinite(shown), shown, 0)), type)
         )
-    return found
+    return [replace(each, may_cancel=kinds.is_sum(operation)) for each in found]
 
 
 def coarsest(types: list[Type]) -> Type:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..link import Array, Link
 from ..program import kinds
-from ..program.ir import Type, Value, widened
+from ..program.ir import Operation, Type, Value, widened
 from ..program.reading import Program
 from ..program.walk import Evaluate, Known, Walk
 from ..reference import chains
@@ -50,14 +50,17 @@ class Expectation:
         """Those of a run whose every operation has passed."""
         self._honest.append(list(results))
 
+    def _leading_to(self, result: Value) -> list[Operation]:
+        blocks = [*self._case.program.initializers, self._case.program.body.needed_for([result])]
+        return [operation for block in blocks for operation in kinds.computing(block)]
+
     def _limits_type(self, result: Value) -> Type:
         """The coarsest type that anything on the way to a result is rounded to."""
-        operations = kinds.computing(self._case.program.body.needed_for([result]))
-        rounding = (each for each in operations if not kinds.is_exact(each) and not each.keeps_rounding)
+        rounding = (each for each in self._leading_to(result) if not kinds.is_exact(each) and not each.keeps_rounding)
         return coarsest([value.type for each in rounding for value in each.results] or [result.type])
 
     def _is_exact(self, result: Value) -> bool:
-        return all(map(kinds.is_exact, kinds.computing(self._case.program.body.needed_for([result]))))
+        return all(map(kinds.is_exact, self._leading_to(result)))
 
     def _compare(self, at: int, actual: Array) -> Comparison:
         result, truth = self._case.results[at], self.truths[at]

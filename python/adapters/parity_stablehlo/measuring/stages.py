@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..device.compiler import CompileError
@@ -31,6 +32,8 @@ class Subject:
     path: str
     entry: str
     source: bytes
+    # Where it has dynamic shapes: its `main` with those of the inputs.
+    static_source: str | None
     # The path and the contents of the `.vmfb` beside it.
     compiled: tuple[str, bytes] | None
 
@@ -78,7 +81,7 @@ class Stages:
         bench.say(f"compiling the module, and its {self._device.distinct} distinct operations")
         self._results = {"result": self._run_untouched()}
         if subject.compiled:
-            self._results["vmfb"] = self._run_compiled(subject.compiled[1], subject.compiled[0])
+            self._results["vmfb"] = self._run_compiled(subject.compiled[1], subject.entry, subject.compiled[0])
 
     def _find_the_way(self) -> list[Known]:
         as_written, case = chains.where_possible(self._bench.xla.as_written), self._subject.case
@@ -93,18 +96,23 @@ class Stages:
 
         return Walk(evaluate, decide=decide).calls(case.program, case.inputs, case.calls)
 
-    def _run_compiled(self, data: bytes, what: str) -> list[Array] | str:
+    def _run_compiled(self, data: bytes, entry: str, what: str) -> list[Array] | str:
         """Gives the reason in place of results that there are none of."""
-        subject, case = self._subject, self._subject.case
+        case = self._subject.case
         try:
-            return self._bench.runtime.calls(data, subject.entry, case.inputs, case.program.body.results, case.calls)
+            return self._bench.runtime.calls(data, entry, case.inputs, case.program.body.results, case.calls)
         except CannotRunError as error:
             return f"{what} does not run on {self._bench.runtime.device}. {error}"
 
     def _run_untouched(self) -> list[Array] | str:
         try:
-            return self._run_compiled(self._untouched.result(), "the module")
+            return self._run_compiled(self._untouched.result(), self._subject.entry, "the module")
         except CompileError as error:
+            with suppress(CompileError):
+                if static := self._subject.static_source:
+                    program = self._bench.compiler.compile(static)
+                    self._bench.link.send("note", f"the module ran with static shapes. With its dynamic ones, {error}")
+                    return self._run_compiled(program, "main", "the module")
             self._refuse_flags_and_types()
             return f"the module does not compile. {error}"
 

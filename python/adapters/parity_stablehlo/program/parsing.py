@@ -63,6 +63,19 @@ def parse(path: str, data: bytes) -> Any:
         raise InputError(_complaint(path, error)) from None
 
 
+def without_locations(text: bytes) -> bytes:
+    """Every line keeps its number."""
+    text = re.sub(rb"(?m)^#\S+ = loc\(.*$", b"", text)
+    kept, start, depth = [], 0, 0
+    for token in re.finditer(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|\bloc\(|[()]', text):
+        if token[0] == b"loc(" and not depth:
+            kept.append(text[start : token.start()])
+        if token[0] == b"loc(" or (depth and token[0] in b"()"):
+            depth += -1 if token[0] == b")" else 1
+            start = token.end()
+    return b"".join([*kept, text[start:]])
+
+
 def _static_caller(entry: Any, given: list[Type]) -> str:
     block = entry.regions[0].blocks[0]
     dynamic = [str(argument.type) for argument in block.arguments]

@@ -1,6 +1,7 @@
 """Turns a parsed module into plain data, with calls and composites inlined."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -57,9 +58,15 @@ def _attributes(operation: Any) -> dict[str, Any]:
     return {attribute.name: attribute.attr for attribute in named}
 
 
+def _nested(operation: Any) -> Iterator[Any]:
+    yield operation
+    for inner in (inner for region in operation.regions for block in region.blocks for inner in block.operations):
+        yield from _nested(inner.operation)
+
+
 class Module:
-    def __init__(self, path: str, parsed: Any, entry: str | None) -> None:
-        self.path, self._parsed = path, parsed
+    def __init__(self, path: str, parsed: Any, entry: str | None, source: bytes = parsing.BYTECODE) -> None:
+        self.path, self._parsed, self._text = path, parsed, None if source.startswith(parsing.BYTECODE) else source
         self._members = [member.operation for member in parsed.body.operations]
         self._functions = {
             _symbol(member.attributes["sym_name"]): member for member in self._members if member.name in _FUNCTIONS
@@ -109,11 +116,12 @@ class Module:
     def text(self) -> str:
         return self._parsed.operation.get_asm(enable_debug_info=True)
 
-    def program(self, inputs: list[Array]) -> Program:
-        if self.is_dynamic:
-            types = [Type.of(array) for array in inputs]
-            static = parsing.with_static_shapes(self._parsed, self._functions[self.entry], types)
-            return Module(self.path, static, "main").program(inputs)
+    def fixed_by(self, inputs: list[Array]) -> "Module":
+        """The same function, with the inputs' shapes for its dynamic ones."""
+        types = [Type.of(array) for array in inputs]
+        return Module(self.path, parsing.with_static_shapes(self._parsed, self._functions[self.entry], types), "main")
+
+    def program(self) -> Program:
         body = self._block(self._functions[self.entry].regions[0], {}, ())
         body.terminator = "func.return"
         kinds.mark_roundings(body)
@@ -136,6 +144,15 @@ class Module:
             zeros = np.zeros(type.dims, type.dtype) if type.is_array else None
             found[f"@{_symbol(attributes['sym_name'])}"] = zeros if first is None else self._constant(first, type)
         return found
+
+    @cached_property
+    def _lines(self) -> dict[Any, str]:
+        """Each operation's line in the module's own text. The parser keeps that only where no location is given."""
+        if self._text is None:
+            return {}
+        bare = parsing.parse(self.path, parsing.without_locations(self._text))
+        pairs = zip(_nested(self._parsed.operation), _nested(bare.operation), strict=True)
+        return {own: f":{line}" for own, other in pairs for _, line in _FILE_AND_LINE.findall(str(other.location))}
 
     def _source(self, operation: Any, callers: tuple[str, ...]) -> str:
         """The innermost line that is the user's own, and not a library's."""
@@ -196,7 +213,8 @@ class Module:
         regions = [self._block(region, values, callers) for region in found.regions]
         # Those with a dot belong to other dialects, and say how to shard or lay out.
         kept = {key: str(value) for key, value in attributes.items() if "." not in key}
-        into.append(Operation(name, _flat(operands), list(map(Value, types)), kept, regions, source or self.path))
+        source = source or self.path + self._lines.get(found, "")
+        into.append(Operation(name, _flat(operands), list(map(Value, types)), kept, regions, source))
         return list(into[-1].results)
 
 
