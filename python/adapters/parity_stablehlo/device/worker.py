@@ -67,8 +67,17 @@ class _Worker:
         dtype = _DTYPE_OF[int(view.element_type)]
         if not view.byte_length:
             return np.zeros(view.shape, dtype)
-        as_bytes = runtime.HalBufferView(view.get_buffer(), [view.byte_length], runtime.HalElementType.UINT_8)
-        return np.array(runtime.DeviceArray(self._device, as_bytes).to_host()).view(dtype).reshape(view.shape)
+        # The binding's own way lends numpy's memory to the device, and Vulkan refuses its alignment.
+        source, copied = view.get_buffer(), self._device.create_semaphore(0)
+        staging = self._device.allocator.allocate_buffer(
+            int(runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE),
+            int(runtime.BufferUsage.TRANSFER_TARGET | runtime.BufferUsage.MAPPING_SCOPED),
+            source.byte_length(),
+        )
+        before, after = (runtime.HalFence.create_at(copied, value) for value in (0, 1))
+        self._device.queue_copy(source, staging, wait_semaphores=before, signal_semaphores=after)
+        after.wait()
+        return np.array(staging.map().asarray([view.byte_length], np.dtype(np.uint8))).view(dtype).reshape(view.shape)
 
 
 def main() -> None:
