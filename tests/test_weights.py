@@ -234,15 +234,24 @@ def test_a_small_part_that_is_wrong_fails_at_four_bits(judge, seeded, tmp_path):
     ]
 
 
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# Mixtral's modules are renamed as they load, and GLM's router has a buffer.
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4},
+    "glm4_moe": {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "first_k_dense_replace": 0,
+    },
+}
 
 
 def mixture(seeded, model_type):
-    folder = seeded(model_type, **(EXPERTS if model_type == "qwen3_moe" else {"num_local_experts": 4}))
+    folder = seeded(model_type, **MIXTURES[model_type])
     return folder, transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("model_type", MIXTURES)
 def test_a_mixtures_own_state_dict_is_judged_expert_by_expert(judge, parity, seeded, tmp_path, model_type):
     folder, port = mixture(seeded, model_type)
     for layer in port.model.layers:

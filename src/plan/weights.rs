@@ -78,6 +78,8 @@ pub struct StoredWeight {
     pub rounding: Rounding,
     /// The parts that were rounded in another way, each marked by ones in a tensor of the same shape.
     pub other_roundings: Vec<(Rounding, Loader)>,
+    /// Whether it is a vector with just the checkpoint's values. A model may keep one as a buffer.
+    pub is_same_vector: bool,
     /// Its values, dequantised.
     pub load: Loader,
 }
@@ -158,6 +160,7 @@ impl Unread {
 impl WeightFile {
     /// What is to lie over the checkpoint's weights.
     pub fn tensors(&self) -> Result<Vec<(String, Tensor)>> {
-        self.weights.iter().map(|weight| Ok((weight.name.clone(), (weight.load)()?))).collect()
+        let changed = self.weights.iter().filter(|weight| !weight.is_same_vector);
+        changed.map(|weight| Ok((weight.name.clone(), (weight.load)()?))).collect()
     }
 }

@@ -135,7 +135,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        runs = [(trial.name, partial(is_right, trial)) for trial in (*llama_trials(scratch), *onnx_trials(scratch))]
+        runs: list[tuple[str, Callable[[Path], bool]]] = [
+            (trial.name, partial(is_right, trial)) for trial in (*llama_trials(scratch), *onnx_trials(scratch))
+        ]
         chosen = {
             name: judge for name, judge in (*runs, *file_trials()) if any(word in name for word in arguments.only)
         }

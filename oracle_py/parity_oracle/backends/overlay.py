@@ -54,7 +54,12 @@ class Overlay:
             return ParameterPlace(found[0]) if len(found) == 1 else None
         half = _HALVES.get(expert[3])
         stack = "down_proj" if half is None else "gate_up_proj"
-        stacks = [own for own in self._by_ending.get(f"experts.{stack}", []) if f"{expert[1]}." in own]
+        if f"experts.{stack}" not in self._by_ending:
+            # Experts with no gate.
+            stack, half = expert[3], 0
+        layers = (expert[1], expert[1].partition(".")[2] or expert[1])
+        named = ([own for own in self._by_ending.get(f"experts.{stack}", []) if f"{layer}." in own] for layer in layers)
+        stacks: list[str] = next(filter(None, named), [])
         start = (half or 0) * shape[0]
         return ParameterPlace(stacks[0], (int(expert[2]), slice(start, start + shape[0]))) if len(stacks) == 1 else None
 

@@ -318,7 +318,7 @@ class Settings:
                 listing.leave_to_a_run(stored_as)
                 continue
             if key in derived:
-                stated = derived[key]()
+                stated = _worked_out(key, derived[key])
             elif key in _SIZES:
                 stated = self._size(key, value)
             else:
@@ -356,6 +356,14 @@ class Settings:
                 stored_as = name if name in tensors else f"{name} (absent, so all ones)"
                 # The converter works them out in f32, where a difference of near numbers loses digits.
                 _add(listing, key, stored_as, tensors.get(name, ones).tolist(), list(due), "f16")
+
+
+def _worked_out(key: str, derive: Callable[[], Stated | None]) -> Stated | None:
+    try:
+        return derive()
+    except (TypeError, ValueError, IndexError, ZeroDivisionError):
+        # The config lacks what this setting follows from.
+        return Stated(key, None)
 
 
 def _add(listing: Listing, key: str, stored_as: str, value: Any, expected: Any, dtype: str = "f32") -> None:

@@ -147,12 +147,14 @@ class Pairing:
         return Pair([held]) if self._is_known or is_table or 0 in shape else None
 
     def _resized(self, own: Part, held: Part) -> Pair | None:
-        """A vocabulary may be padded with zeros, and a table of positions may lose the rows before the first."""
+        """A vocabulary may gain or lose its padding, and a table of positions may lose the rows before the first."""
         if own.numbers or own in self._bound or not own.shape or own.shape[1:] != held.shape[1:] or not held.shape:
             return None
         lost = own.shape[0] - held.shape[0]
         if lost < 0 and not _decoded(held).values[lost:].any():
             return Pair([held], rows=(slice(lost), slice(None)))
+        if 0 < lost <= own.shape[0] - self._source.tokens() and "position" not in own.name:
+            return Pair([held], changes=["cut"], rows=(slice(None), slice(-lost)))
         if "position" in own.name and lost == (self._source.text_config.get("pad_token_id") or 0) + 1:
             return Pair([held], changes=["cut"], rows=(slice(None), slice(lost, None)))
         return None

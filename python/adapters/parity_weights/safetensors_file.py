@@ -26,6 +26,7 @@ _IN_A_MODULE = re.compile(r"(.*?)\.(weight\..*|[^.]*)")
 _ACTIVATION_SCALE = re.compile(r".*\.((input|output)_(global_scale|scale|zero_point)|[qkv]_(scale|zero_point))")
 _ONE_EXPERT = re.compile(r"(.*)\.experts\.([0-9]+)\.(\w+)\.weight")
 _STACK = re.compile(r"(.*)\.(?:experts|switch_mlp)\.(\w+)(?:\.weight)?")
+_A_HEAD = re.compile(r"(.*\.)?(lm_head|proj_out|(lm_head|predictions)\.decoder)\.weight")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # mlx-lm changes some models' tensors as it converts them, and leaves these as they are.
 _KEPT_BY_MLX = re.compile(r"(llama|mistral|mixtral|phi3|qwen[23](_moe)?|gemma[23]?(_text)?)")
@@ -71,7 +72,7 @@ class Reader:
     def _names(self, stored_as: str, size: int | None) -> list[str]:
         if name := self._source.find(stored_as, size):
             return [name]
-        if stored_as.endswith(HEAD) and self._source.tied_to():
+        if _A_HEAD.fullmatch(stored_as) and self._source.tied_to():
             return [HEAD]
         stack = _STACK.fullmatch(stored_as)
         return self._experts[_layer(stack[1]), stack[2]] if stack else []

@@ -1,6 +1,7 @@
 """The checkpoint that a file was converted from."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -54,6 +55,11 @@ class Source:
 
     def experts(self) -> int:
         return next((self.text_config[key] for key in EXPERT_COUNTS if self.text_config.get(key)), 0)
+
+    def tokens(self) -> float:
+        """How many the tokenizer learned. A checkpoint's embedding may have more rows."""
+        path = self._folder / "tokenizer.json"
+        return len(json.loads(path.read_text(encoding="utf-8"))["model"]["vocab"]) if path.exists() else math.inf
 
     def picture_settings(self) -> dict[str, Any]:
         path = self._folder / "preprocessor_config.json"

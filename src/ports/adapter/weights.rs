@@ -77,6 +77,7 @@ struct ListedWeight {
     stored_as: String,
     format: String,
     rounding: Rounding,
+    is_same_vector: bool,
     other_roundings: Vec<(Rounding, PathBuf)>,
     file: PathBuf,
 }
@@ -99,19 +100,19 @@ fn loader(file: PathBuf) -> Loader {
 
 impl From<Listing> for WeightFile {
     fn from(Listing { weights, settings, missing, absent, unread, left_to_a_run, .. }: Listing) -> Self {
-        let weight = |ListedWeight { name, tied_to, stored_as, format, rounding, other_roundings, file }| {
-            StoredWeight {
-                name,
-                tied_to,
-                stored_as,
-                format,
-                rounding,
-                other_roundings: other_roundings
-                    .into_iter()
-                    .map(|(rounding, mask)| (rounding, loader(mask)))
-                    .collect(),
-                load: loader(file),
-            }
+        let weight = |listed: ListedWeight| StoredWeight {
+            name: listed.name,
+            tied_to: listed.tied_to,
+            stored_as: listed.stored_as,
+            format: listed.format,
+            rounding: listed.rounding,
+            other_roundings: listed
+                .other_roundings
+                .into_iter()
+                .map(|(own, mask)| (own, loader(mask)))
+                .collect(),
+            is_same_vector: listed.is_same_vector,
+            load: loader(listed.file),
         };
         let weights = weights.into_iter().map(weight).collect();
         Self { settings, weights, missing, absent, unread, left_to_a_run }
