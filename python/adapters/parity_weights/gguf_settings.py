@@ -1,6 +1,7 @@
 """Every setting of a GGUF file, beside what the checkpoint's config calls for. An absent one is llama.cpp's default."""
 
 import json
+import re
 from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
@@ -29,8 +30,10 @@ _COPIED = {
     "attention.relative_buckets_count": ("relative_attention_num_buckets",),
     "attention.max_alibi_bias": ("attn_config.alibi_bias_max",),
     "attention.value_length_mla": ("v_head_dim",),
+    "attention.indexer.head_count": ("index_n_heads",),
+    "attention.indexer.key_length": ("index_head_dim",),
+    "attention.indexer.top_k": ("index_topk",),
     "decoder_block_count": ("num_decoder_layers",),
-    "nextn_predict_layers": ("num_nextn_predict_layers", "mtp_num_hidden_layers"),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "embedding_scale": ("embedding_multiplier", "scale_emb"),
@@ -40,10 +43,8 @@ _COPIED = {
     "expert_used_count": ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "ffn_config.moe_top_k"),
     "expert_group_count": ("n_group",),
     "expert_group_used_count": ("topk_group",),
-    "expert_shared_count": ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
     "expert_weights_scale": ("routed_scaling_factor", "route_scale", "moe_routed_scaling_factor"),
     "expert_weights_norm": ("norm_topk_prob", "route_norm"),
-    "leading_dense_block_count": ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"),
     "interleave_moe_layer_step": ("interleave_moe_layer_step", "moe_layer_interval"),
     "ssm.group_count": ("linear_num_key_heads", "mamba_n_groups", "n_groups"),
     "ssm.state_size": ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size"),
@@ -109,6 +110,18 @@ class Settings:
         """The layers that draft further tokens may be in the file or not."""
         stated = self._section.layers()
         return stated._replace(value=stated.value and stated.value + self._values.get("nextn_predict_layers", 0))
+
+    def _draft_layers(self) -> Stated | None:
+        keys = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+        return self._section.first(*keys, default=0) if self._values["nextn_predict_layers"] else None
+
+    def _dense_layers(self) -> Stated:
+        """Those before the first that has experts."""
+        found = (re.search(r"layers\.([0-9]+)\..*experts", name) for name in self._source.tensors)
+        return Stated(
+            "leading_dense_layers",
+            min((int(layer[1]) for layer in found if layer), default=self._section.layers().value),
+        )
 
     def _context_length(self) -> Stated | None:
         """A recurrent model has no limit, and RoBERTa's positions start after its padding."""
@@ -210,6 +223,14 @@ class Settings:
                     "position_embedding_type", default="rope" if section.model_type in ("bamba", "granite") else None
                 )
                 == "rope",
+            ),
+            "nextn_predict_layers": self._draft_layers,
+            "leading_dense_block_count": self._dense_layers,
+            "expert_shared_count": lambda: section.first(
+                "n_shared_experts",
+                "num_shared_experts",
+                "moe_num_shared_experts",
+                default=int(any("shared_expert" in name for name in self._source.tensors)),
             ),
             "expert_gating_func": self._gating,
             "ssm.dt_b_c_rms": lambda: Stated("mixer_has_norms", section.model_type == "falcon_mamba"),
