@@ -375,8 +375,9 @@ class Settings:
         ):
             if name in tensors or np.any(np.asarray(due) != 1):
                 stored_as = name if name in tensors else f"{name} (absent, so all ones)"
-                # The converter works them out in f32, where a difference of near numbers loses digits.
-                _add(listing, key, stored_as, tensors.get(name, ones).tolist(), list(due), "f16")
+                # The converter works Llama 3's out in f32, where a difference of near numbers loses digits.
+                dtype = "f16" if section.rope_type == "llama3" else "f32"
+                _add(listing, key, stored_as, tensors.get(name, ones).tolist(), list(due), dtype)
 
 
 def _worked_out(key: str, derive: Callable[[], Stated | None]) -> Stated | None:
