@@ -74,19 +74,25 @@ def replacing(old, new, operands="%a", more=""):
         }}"""
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_honest_functions_pass(parity, tmp_path, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "names", "operations"),
+    [
+        (jnp.float32, ["recurrence", "branches", "softmax_slope"], {"dot_general", "reduce", "tanh"}),
+        (jnp.bfloat16, ["experts"], {"dot_general", "gather", "top_k"}),
+    ],
+    ids=["f32", "bf16"],
+)
+def test_honest_functions_pass(parity, tmp_path, dtype, names, operations):
     """`./dev sweep-operations` has the rest, each by itself."""
-    chosen = [honest.FUNCTIONS[name] for name in ("rms_norm", "experts", "recurrence", "branches", "softmax_slope")]
+    chosen = [honest.FUNCTIONS[name] for name in names]
 
     def all_of_them(*groups):
         return [function(*group) for (function, _), group in zip(chosen, groups, strict=True)]
 
     result = parity(*export(tmp_path, all_of_them, *(honest.arguments(drawn, dtype) for _, drawn in chosen)))
     assert_passes(result)
-    kinds = {name.rpartition(".")[2] for name in stages(result)}
-    assert {"dot_general", "gather", "reduce", "tanh", "top_k"} <= kinds
-    assert any("branches or loops that these inputs do not enter" in note for note in result.report["notes"])
+    assert operations <= {name.rpartition(".")[2] for name in stages(result)}
+    assert any("inputs do not enter" in note for note in result.report["notes"]) == ("branches" in names)
 
 
 def test_a_cosine_that_loses_digits_in_a_late_round_of_a_loop_is_named(parity, tmp_path):

@@ -58,6 +58,7 @@ class Stages:
         self._bench, self._subject, case = bench, subject, subject.case
         blocks = [*case.program.initializers, case.program.body]
         everything = [operation for block in blocks for operation in kinds.computing(block)]
+        everything = [operation for operation in everything if not kinds.declares_layout(operation)]
         pool = ThreadPoolExecutor(bench.compiler.threads)
         self._untouched: Future[bytes] = pool.submit(bench.compiler.compile, subject.source)
         self._device = Operations(everything, bench.compiler, bench.runtime, pool)
@@ -200,6 +201,8 @@ class Stages:
     def _step(
         self, operation: Operation, given: list[Known], rounds: list[int], hand_over: HandOver, skip: Skip
     ) -> Sequence[Known]:
+        if kinds.declares_layout(operation):
+            return chains.where_possible(self._bench.xla.as_written)(operation, given)
         bench, inputs, names = self._bench, chains.all_known(given), self._names_of(operation)
         place = f"{operation.title} at {operation.source}"
         self._remaining[operation] -= 1

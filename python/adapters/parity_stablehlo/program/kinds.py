@@ -36,6 +36,11 @@ def is_hint(operation: Operation) -> bool:
     return operation.short_name in _HINTS or operation.title == "stablehlo.custom_call @Sharding"
 
 
+def declares_layout(operation: Operation) -> bool:
+    """IREE folds it into the product that reads it, and cannot compile it alone. The module's results answer for it."""
+    return operation.name == "linalg.unpack"
+
+
 def computes(operation: Operation) -> bool:
     return not (is_control(operation) or is_hint(operation) or operation.name in LOADS | STORES)
 
