@@ -59,7 +59,7 @@ FORMATS |= {"compressed-NVFP4": "NVFP4", "genai-int4": "4-bit blocks"}
 def quantised(seeded, tmp_path_factory):
     """Each format's checkpoint and folder."""
     # genai takes any layer with as many outputs as the vocabulary has tokens for the head.
-    models = {"mlx-mxfp4": seeded("mixtral", num_local_experts=4), "genai-int4": seeded("phi3", intermediate_size=384)}
+    models = {"mlx-mxfp4": seeded("mixtral", num_local_experts=4), "genai-int4": seeded("phi3", vocab_size=640)}
     root = tmp_path_factory.mktemp("quantised")
     jobs = [(format, models.get(format) or seeded("llama"), root / format) for format in FORMATS]
     quantise(python_of("quantisers"), jobs)
