@@ -46,7 +46,7 @@ class Session:
         source = module.text().encode() if parsing.is_portable(source) else source
         compiled = (job["compiled"], tensors["compiled"].tobytes()) if job["compiled"] else None
         case = Case(program, inputs, _CALLS_WITH_STATE if program.keeps_state else 1)
-        self._subject = Subject(case, job["path"], module.entry, source, static and static.text(), compiled)
+        self._subject = Subject(case, job["path"], module.entry, source, static.text() if static else None, compiled)
 
         compiler = Compiler(job["compiler"], tuple(job["flags"]), job["threads"])
         self._link, self._own_flags = link, job["own_flags"]
