@@ -22,6 +22,9 @@ def knows(model_type: str, model_class: str) -> bool:
         _get_classes({"model_type": model_type, "architectures": [model_class]})
     except ValueError:
         return False
+    except SystemExit:
+        # Its module is there, and exits for want of a package. That is for the architecture's own row to say.
+        return True
     return True
 
 

@@ -43,7 +43,7 @@ PUBLISHED: dict[str, Settings] = {
     "afmoe": {"route_scale": 2.826, "mup_enabled": True, "route_norm": True, "score_func": "sigmoid"},
     "apertus": _GROUPED | {"qk_norm": True, "post_norm": False, "mlp_bias": False},
     "bailing_hybrid": _NO_DRAFT_LAYERS | {"group_norm_size": 1},
-    "bamba": {"attn_layer_indices": [2]},
+    "bamba": {"attn_layer_indices": [2], "attn_rotary_emb": 64},
     "bloom": {"hidden_size": 1024},
     "cohere2": _GROUPED | {"sliding_window_pattern": 4, "rotary_pct": 1.0},
     "dbrx": {
@@ -60,7 +60,7 @@ PUBLISHED: dict[str, Settings] = {
     "dots1": _SIGMOID_ROUTER
     | {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6, "first_k_dense_replace": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "sliding_window": None},
-    "ernie4_5_moe": {"moe_layer_end_index": 5},
+    "ernie4_5_moe": {"moe_layer_end_index": 5, "moe_num_shared_experts": 1},
     # llama.cpp knows the size that has windows by its depth.
     "exaone4": _EXAONE
     | {
@@ -68,7 +68,7 @@ PUBLISHED: dict[str, Settings] = {
         "sliding_window_pattern": "LLLG",
         "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 16,
     },
-    "exaone_moe": _EXAONE | {"is_moe_layer": [False] + [True] * 5, "layer_types": _TWO_KINDS},
+    "exaone_moe": _EXAONE | _SIGMOID_ROUTER | {"is_moe_layer": [False] + [True] * 5, "layer_types": _TWO_KINDS},
     "falcon": {"num_kv_heads": 1},
     "falcon_h1": {
         "head_dim": 128,
@@ -100,6 +100,7 @@ PUBLISHED: dict[str, Settings] = {
     },
     "glm4_moe": _NO_DRAFT_LAYERS
     | {"head_dim": 128, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "glm4_moe_lite": _SIGMOID_ROUTER | _NO_DRAFT_LAYERS | {"first_k_dense_replace": 1},
     "glm_moe_dsa": _SIGMOID_ROUTER | _NO_DRAFT_LAYERS | {"moe_layer_freq": 1},
     "gpt_bigcode": {"n_inner": 3072},
     "gpt2": {"n_ctx": 1024},
@@ -120,7 +121,10 @@ PUBLISHED: dict[str, Settings] = {
         "intermediate_size": 4096,
         "num_shared_expert": [1] * 6,
     },
-    "laguna": {"layer_types": _TWO_KINDS, "moe_routed_scaling_factor": 2.5},
+    "laguna": {
+        "layer_types": ["sliding_attention" if at % 4 else "full_attention" for at in range(6)],
+        "moe_routed_scaling_factor": 2.5,
+    },
     "lfm2": _CONVOLVED | {"block_dim": 2560, "block_ff_dim": 12288, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": _CONVOLVED,
     "llama": _GROUPED

@@ -111,7 +111,8 @@ def _attention(section: _Section, hidden: int) -> float:
     section.cap(["o_groups"], HEADS)
     # An indexer sums its heads' rectified scores. With few heads, many sums would tie at 0.
     section.cap(["index_n_heads"], 8 * HEADS)
-    section.set(["index_head_dim"], share)
+    # llama.cpp rotates an indexer's keys in blocks of 64.
+    section.cap(["index_head_dim"], max(share, 64))
     head = section.first(_HEAD_WIDTHS) or hidden // heads
     if (rotated := section.first(["qk_rope_head_dim"])) and "qk_nope_head_dim" in section.old:
         section.set(["qk_nope_head_dim", "v_head_dim"], share)
@@ -123,7 +124,9 @@ def _attention(section: _Section, hidden: int) -> float:
     section.set(_HEAD_WIDTHS, new_head)
     section.set(["v_head_dim"], lambda values: new_head if values == head else share)
     section.set(["global_head_dim"], lambda wider: new_head * max(1, wider // head))
-    section.set(["rotary_dim", "qk_rope_head_dim"], lambda rotary: max(2, rotary * new_head // head // 2 * 2))
+    section.set(
+        ["rotary_dim", "attn_rotary_emb", "qk_rope_head_dim"], lambda rotary: max(2, rotary * new_head // head // 2 * 2)
+    )
     tied = {hidden // heads: share, head: new_head}
     section.set(["query_pre_attn_scalar"], lambda scalar: tied.get(scalar, max(1, scalar * new_head // head)))
     return new_head / head
