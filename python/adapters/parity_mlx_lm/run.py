@@ -1,5 +1,6 @@
 """A job from its folder to its trace, through mlx-lm's own loader, modules and cache."""
 
+import importlib.metadata
 import json
 import re
 from collections import Counter, defaultdict
@@ -98,7 +99,8 @@ def _trace(model: Any, job: Job) -> dict[str, Any]:
     for layer, calls in zip(model.layers, outputs.values(), strict=True):
         _watch(layer, calls)
     trace: dict[str, Any] = {}
-    ids, cache = mx.load(job.inputs)["input_ids"], make_prompt_cache(model)
+    given: Any = mx.load(job.inputs)
+    ids, cache = given["input_ids"], make_prompt_cache(model)
     for step in range(job.new_tokens):
         logits = model(ids, cache=cache)
         tensors = {"input.input_ids": ids, "output.logits": logits[:, -LOGIT_ROWS:]}
@@ -120,7 +122,7 @@ def run(job: Job) -> None:
     mx.save_safetensors(job.out, trace)
     device = "GPU" if mx.default_device() == mx.gpu else "CPU"
     facts = {
-        "versions": {"mlx": mx.__version__, "mlx-lm": mlx_lm.__version__},
+        "versions": {"mlx": importlib.metadata.version("mlx"), "mlx-lm": mlx_lm.__version__},
         "changes": [
             f"It ran on the {device}, with the prompt in one piece. Each new token is the argmax of its logits."
         ],
