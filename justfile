@@ -86,6 +86,10 @@ sweep *arguments: build
 sweep-operations *arguments: build
     PYTHONPATH=python:tools python -m hlo_sweep "$@"
 
+# Survey mlx-lm, llama.cpp and optimum's ONNX export into a folder; --port picks one
+survey out *arguments: build
+    PYTHONPATH=python:tools python -m surveys "$@"
+
 # Score the catalogue's faults, and faults from outside it; --only PART picks a part
 selftest *arguments: build
     PYTHONPATH=python:tools python -m planted "$@"

@@ -18,6 +18,7 @@ mod report;
 mod run;
 mod selftest;
 pub mod serve;
+mod survey;
 mod twin;
 mod weights;
 
@@ -106,6 +107,11 @@ enum Command {
     /// Run the matrix in parity.toml, with one exit code
     #[command(after_help = "Example:\n  parity gate --partition 1/2 --out parts/1")]
     Gate(gate::GateArgs),
+    /// Judge a runtime on a twin of each architecture that it knows
+    #[command(after_help = "Example:\n  parity survey --port mlx-lm --architecture gemma2 --out survey")]
+    Survey(survey::SurveyArgs),
+    #[command(hide = true)]
+    SurveyWorker(survey::worker::WorkerArgs),
     /// Print a run again, index a folder of runs, or merge a gate's parts
     #[command(
         after_help = "Examples:\n  parity report reports/latest --stage vision.layer.7\n  parity report parts --open"
@@ -158,6 +164,8 @@ fn execute(arguments: Vec<OsString>) -> Result<Outcome> {
             selftest::run(&args).map(|is_right| if is_right { Outcome::Pass } else { Outcome::Fail })
         }
         Command::Gate(args) => gate::run(&args),
+        Command::Survey(args) => survey::run(&args),
+        Command::SurveyWorker(args) => survey::worker::run(&args).map(done),
         Command::Report(args) => report::run(&args),
         Command::Doctor => Ok(doctor::run()),
         Command::Capture(args) => capture::run(&args).map(done),

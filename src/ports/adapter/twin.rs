@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -10,8 +11,11 @@ use super::child::{Adapter, Child};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::files::{self, folders, text};
+use crate::host::python;
 
 const MAKER: Adapter = Adapter { name: "twin", title: "the twin's maker", package: "parity_twin" };
+const SERVE: &str =
+    "import importlib, sys; sys.path.append(sys.argv[1]); importlib.import_module(sys.argv[2]).serve()";
 const RECORD: &str = "twin.json";
 const SCHEMA: u32 = 1;
 const OTHER_SETTINGS: [&str; 5] = [".jinja", ".txt", ".model", ".tiktoken", ".spm"];
@@ -20,6 +24,7 @@ const OTHER_SETTINGS: [&str; 5] = [".jinja", ".txt", ".model", ".tiktoken", ".sp
 pub struct Original {
     /// What the user called the model, or a model type.
     pub label: String,
+    pub model_type: String,
     /// A copy of a model's settings. A bare model type has none.
     settings: Option<TempDir>,
 }
@@ -59,18 +64,38 @@ impl Original {
     /// Of a hub model, this fetches no weights.
     pub fn of_model(model: &Path) -> Result<Self> {
         let checkpoint = Checkpoint::locate(model, false)?;
-        let settings = copy_settings(&checkpoint.folder)?;
-        Ok(Self { label: checkpoint.label.clone(), settings: Some(settings) })
+        let (model_type, settings) = (checkpoint.model_type()?, copy_settings(&checkpoint.folder)?);
+        Ok(Self { label: checkpoint.label.clone(), model_type, settings: Some(settings) })
     }
 
     pub fn of_architecture(model_type: &str) -> Self {
-        Self { label: model_type.to_owned(), settings: None }
+        Self { label: model_type.to_owned(), model_type: model_type.to_owned(), settings: None }
+    }
+
+    pub fn is_a_model(&self) -> bool {
+        self.settings.is_some()
     }
 
     /// `width` is the twin's hidden size, which its other sizes follow.
     pub fn job(&self, width: usize, seed: u64, out: &Path) -> TwinJob<'_> {
         let folder = self.settings.as_ref().map(TempDir::path);
         TwinJob { label: &self.label, folder, width, seed, out: out.to_owned() }
+    }
+}
+
+/// The children's Python packages, for a child that stays to answer many requests.
+pub struct Packages(Child);
+
+impl Packages {
+    pub fn unpack() -> Result<Self> {
+        Child::new(&MAKER).map(Self)
+    }
+
+    /// Calls the package's `serve`.
+    pub fn command(&self, python: &Path, package: &str) -> Command {
+        let mut command = python::command(python);
+        command.args(["-P", "-c", SERVE]).arg(files::parent_of(&self.0.result())).arg(package);
+        command
     }
 }
 
