@@ -48,7 +48,7 @@ LARGE = {
     "phi": {"hidden_size": 2560, "num_attention_heads": 32, "num_hidden_layers": 2, "partial_rotary_factor": 0.4},
     "llava": {
         "architectures": ["LlavaForConditionalGeneration"],
-        "text_config": {"model_type": "llama", "num_hidden_layers": 2},
+        "text_config": {"model_type": "llama", "num_hidden_layers": 2, "torch_dtype": "bfloat16"},
         "vision_config": {"model_type": "clip_vision_model", "hidden_size": 768, "num_hidden_layers": 2},
     },
     "qwen2_5_vl": {

@@ -46,7 +46,8 @@ def _build(written: Settings, seed: int) -> Any:
             f"The largest, {name}, is {list(largest.shape)}. Make that size smaller in a copy of config.json."
         )
     torch.manual_seed(seed)
-    model = _model_class(config)(config).eval()
+    # A part whose own config states a dtype is built in that one.
+    model = _model_class(config)(config).float().eval()
     seed_weights(model)
     return model
 
