@@ -16,9 +16,11 @@ const CACHE_BLOCKING: &str = "--iree-llvmcpu-matmul-tile-bytes=4194304";
 const HOST_CPU: &str = "--iree-llvmcpu-target-cpu=host";
 const CPU_FEATURES: &str = "--iree-llvmcpu-target-cpu-features";
 const VULKAN_TARGET: &str = "--iree-vulkan-target";
-/// IREE's default GPU has 32-bit types only. A program asks the device for f16 only if it uses it.
-const VULKAN_F16: &str = "--iree-vulkan-target-features=spirv:v1.6,cap:Shader,cap:Float16,cap:Int16,\
-                          cap:StorageBuffer16BitAccess,ext:SPV_KHR_16bit_storage";
+/// IREE's default GPU has 32-bit types only: it compiles no f16, and stores booleans wrongly. A program
+/// asks the device only for the types that it uses.
+const VULKAN_TYPES: &str = "--iree-vulkan-target-features=spirv:v1.6,cap:Shader,cap:Float16,cap:Int16,cap:Int8,\
+                            cap:StorageBuffer16BitAccess,cap:StorageBuffer8BitAccess,\
+                            ext:SPV_KHR_16bit_storage,ext:SPV_KHR_8bit_storage";
 
 /// An instruction set, as Linux and as LLVM name it.
 struct Feature {
@@ -62,7 +64,7 @@ impl Target {
             DeviceKind::Cuda => flags.push("--iree-hal-target-device=cuda"),
             DeviceKind::Vulkan => {
                 flags.push("--iree-hal-target-device=vulkan");
-                flags.extend((!self.is_given(VULKAN_TARGET)).then_some(VULKAN_F16));
+                flags.extend((!self.is_given(VULKAN_TARGET)).then_some(VULKAN_TYPES));
             }
             DeviceKind::LocalTask | DeviceKind::LocalSync => {
                 let backend = "--iree-hal-local-target-device-backends=llvm-cpu";
