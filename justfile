@@ -15,7 +15,7 @@ _cargo *arguments:
 
 # Build target/release/parity
 build: (_cargo "build" "--release" "--locked")
-    @ln -sf ../../target/release/libparity.so python/parity/_native.so
+    @ln -sf ../../target/release/libparity.{{ if os() == "macos" { "dylib" } else { "so" } }} python/parity/_native.so
 
 # Build parity if need be, and run it
 [no-cd]
@@ -93,6 +93,12 @@ survey out *arguments: build
 # Score the catalogue's faults, and faults from outside it; --only PART picks a part
 selftest *arguments: build
     PYTHONPATH=python:tools python -m planted "$@"
+
+# Record honest traces in a GPU's arithmetic in a new folder, and judge them; --device cpu tries it without one
+[no-cd]
+gpu-traces folder *arguments: build
+    PYTHONPATH="{{ justfile_directory() }}/python/recorder" python "{{ justfile_directory() }}/tools/gpu_traces.py" "$@"
+    "{{ justfile_directory() }}/target/release/parity" gate --config "$1/parity.toml"
 
 # Speed and memory beside Hugging Face and other comparers; --only PART picks a part
 bench *arguments: build
