@@ -21,17 +21,17 @@ jobs:
   wheel:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ env.PYTHON_VERSION }}
       - id: cache
-        uses: actions/cache@v4
+        uses: actions/cache@v6
         with:
           path: wheel
           key: parity-wheel-${{ env.PYTHON_VERSION }}-${{ env.PARITY_PACKAGE }}
       - if: steps.cache.outputs.cache-hit != 'true'
         run: pip wheel --no-deps --wheel-dir wheel "$PARITY_PACKAGE"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: parity-wheel
           path: wheel
@@ -49,17 +49,17 @@ jobs:
         ~/.cache/parity/programs
         ~/.cache/huggingface/hub
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ env.PYTHON_VERSION }}
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: parity-wheel
           path: ${{ runner.temp }}/wheel
       - run: pip install "$RUNNER_TEMP"/wheel/*.whl
       - id: cache
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: ${{ env.CACHED }}
           key: parity-${{ matrix.part }}-${{ hashFiles('parity.toml', 'parity.lock') }}-${{ env.PARITY_PACKAGE }}
@@ -71,12 +71,12 @@ jobs:
           PARTITION: ${{ matrix.part }}/${{ strategy.job-total }}
       # Saved after a failing gate too, or a red default branch would leave every pull request cold.
       - if: ${{ !cancelled() && github.event_name == 'push' && steps.cache.outcome == 'success' && steps.cache.outputs.cache-hit != 'true' }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v6
         with:
           path: ${{ env.CACHED }}
           key: ${{ steps.cache.outputs.cache-primary-key }}
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: part-${{ matrix.part }}
           path: ${{ runner.temp }}/part
@@ -87,16 +87,16 @@ jobs:
     if: always()
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ env.PYTHON_VERSION }}
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: parity-wheel
           path: wheel
       # Merging needs neither torch nor IREE's compiler.
       - run: pip install --no-deps wheel/*.whl numpy
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: part-*
           path: parts
@@ -106,7 +106,7 @@ jobs:
         if: always() && hashFiles('parts/summary.md') != ''
         run: cat parts/summary.md >> "$GITHUB_STEP_SUMMARY"
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: parity-report
           path: parts
