@@ -6,6 +6,7 @@ import io
 import os
 import re
 import shutil
+import signal
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,10 +17,12 @@ import transformers
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import load_file
 
+import forked
 import parity as package
 import tracing
-from helpers import breach, edit_weights, shallow, stages
+from helpers import breach, edit_weights, shallow, stages, wait_for
 from test_gate import FAULTY, SOUND, known
+from test_robustness import QUICK, hang_in_the_second_layer
 
 QUIET = [
     "--disable-gpu",
@@ -205,7 +208,8 @@ def test_a_breach_in_one_row_shows_the_statistic_that_decides(spoiled, browser, 
     shares = {one["name"]: one["ratio"] / one["limit"] for one in stage["statistics"]}
     assert shares["whole tensor"] < 1 < shares["worst row"]
     with opened(browser, result) as page:
-        for place in ("h1", "nav [aria-current]", "svg.chart:visible"):
+        expect(page.locator("h1")).to_contain_text("its noise floor in row 123")
+        for place in ("nav [aria-current]", "svg.chart:visible"):
             expect(page.locator(place)).to_contain_text(f"{shares['worst row']:.2f}x")
         assert float(page.locator("circle.fail").get_attribute("cy")) < float(
             page.locator(".limit").get_attribute("y1")
@@ -369,6 +373,128 @@ def test_a_gates_pages_agree_with_its_index_and_link_back(parity, browser, tmp_p
         page.reload()
         page.get_by_role("link", name="Index").click()
         assert page.url == (tmp_path / "index.html").as_uri()
+
+
+def test_a_stopped_run_leads_with_its_cause_gives_one_figure_and_blames_no_input(parity, browser):
+    result = parity("run", *shallow("llama"), "--case", "text_only", "--fault", "gqa-order")
+    with opened(browser, result) as page:
+        headline = page.locator("h1").inner_text()
+        assert re.match(r"FAIL text\.layer\.0 is wrong\. Cause \(confirmed\)", headline)
+        assert len(re.findall(r"\d(?:e\d+)?x\b", headline)) == 1
+        assert ("no decode step" in page.inner_text("main"), "--keep-going" in page.inner_text("header")) == (
+            False,
+            True,
+        )
+
+
+def test_compare_tells_large_integers_apart_and_gives_no_infinite_share(parity, browser, tmp_path):
+    ids, masked = np.full(200, 2**60), np.concatenate([np.full(990, 1e3), np.full(20, 1e-2), [2e3]])
+    np.savez(tmp_path / "a", ids=ids, masked=masked, values=np.ones(4))
+    np.savez(tmp_path / "b", ids=ids + (np.arange(200) == 150), masked=masked, values=np.array([1, 1, np.inf, 1]))
+    result = parity("compare", "a.npz", "b.npz", "--keep-going")
+    assert f"actual {2**60 + 1}, reference {2**60}" in result.stdout
+    assert not re.search(r"(?i)infx|nanx|\b1 (were|stages)", result.stdout + (result.out / "summary.md").read_text())
+    with opened(browser, result) as page:
+        around = page.locator("section", has_text="Values around the first difference")
+        assert around.locator("b.fail").all_inner_texts() == [str(2**60 + 1), str(2**60)]
+        expect(page.locator("section", has_text="Elements that failed")).to_contain_text(str(2**60 + 1))
+        expect(page.locator("header")).to_contain_text("or less where the sizes are far apart")
+        page.locator("nav button", has_text="masked").click()
+        expect(page.locator("#detail")).to_contain_text("atol 1e-9,")
+        assert "infx" not in page.inner_text("main").lower()
+
+
+def test_a_module_that_a_step_leaves_out_is_not_also_covered(judge_trace, browser, tiny, tmp_path):
+    tensors = tracing.tensors_of(
+        tracing.record_calls(tracing.load(tiny("llama")), tracing.prompt_and_steps(2)), tmp_path
+    )
+    kept = {name: tensor for name, tensor in tensors.items() if not re.match(r"step\.2\.(lm_head|output)", name)}
+    with opened(browser, judge_trace(tiny("llama"), kept, "--no-below-floor")) as page:
+        for more in page.locator(".overview").get_by_role("button", name="Show all").all()[::-1]:
+            more.click()
+        covered, uncovered = (
+            page.locator(".overview section", has=page.get_by_role("heading", name=title, exact=True)).locator("li")
+            for title in ("Covered", "Not covered")
+        )
+        assert ("model.layers.1" in covered.all_inner_texts(), "lm_head" in covered.all_inner_texts()) == (True, False)
+        assert "lm_head in step 2" in uncovered.all_inner_texts()
+
+
+def test_an_interrupted_run_opens_where_it_stopped(browser, tmp_path):
+    running = forked.Running(*QUICK, "--out", "out", cwd=tmp_path, before=hang_in_the_second_layer)
+    wait_for((tmp_path / "hanging").exists)
+    os.kill(running.process.pid, signal.SIGINT)
+    result = running.wait(60)
+    with opened(browser, result) as page:
+        expect(page.locator("#detail h2")).to_have_text(f"NOT RUN {next(iter(stages(result, 'not_run')))}")
+
+
+def test_a_long_run_stays_under_the_size_limit_and_its_dots_links_and_search_lead_right(parity, browser, tmp_path):
+    tensors = {f"t.{at}": np.linspace(1, 2, 768).reshape(24, 32) for at in range(2600)}
+    np.savez(tmp_path / "a", **tensors)
+    near = {name: values * (1 + 3e-10) for name, values in tensors.items()}
+    np.savez(tmp_path / "b", **near | {"t.1500": tensors["t.1500"] * 2})
+    result = parity("compare", "a.npz", "b.npz", "--keep-going")
+    assert (result.out / "report.html").stat().st_size < 5e6
+    with opened(browser, result, address="#stage=t.3") as page:
+        heading = page.locator("#detail h2")
+        expect(page.locator("header")).to_contain_text("to stay under 5 MB this page leaves out")
+        dot = page.locator("circle.fail")
+        dot.scroll_into_view_if_needed()
+        box = dot.bounding_box()
+        page.mouse.click(box["x"] + box["width"] - 1, box["y"] + box["height"] / 2)
+        expect(heading).to_have_text("FAIL t.1500")
+        expect(page.get_by_role("img", name="Largest error")).to_be_visible()
+
+        page.set_viewport_size({"width": 1280, "height": 300})
+        page.evaluate("scrollTo(0, 0); document.activeElement.blur(); location.hash = 'stage=t.7'")
+        expect(heading).to_have_text("PASS t.7")
+        expect(page.locator("#detail")).to_be_in_viewport()
+        expect(page.locator("#detail")).to_be_focused()
+
+
+def test_the_search_covers_every_case_and_enter_takes_an_exact_name(parity, browser, tmp_path):
+    result = parity("run", "--family", "llava", "--golden", "--case", "wide_image", "--case", "text_only")
+    with opened(browser, result, address="#case=text_only") as page:
+        for words, case, stage in (
+            ("tokens", "text_only", "tokens"),
+            ("vision.layer.1", "wide_image", "vision.layer.1"),
+        ):
+            page.get_by_role("searchbox").fill(words)
+            expect(page.get_by_role("status").get_by_role("link")).to_have_text("wide_image (1)")
+            page.get_by_role("searchbox").press("Enter")
+            assert page.url.endswith(f"#case={case}&stage={stage}")
+
+    np.savez(tmp_path / "a", **{"norm.input": np.ones(1), "norm": np.ones(1)})
+    with opened(browser, parity("compare", "a.npz", "a.npz")) as page:
+        page.get_by_role("searchbox").fill("Norm")
+        page.get_by_role("searchbox").press("Enter")
+        assert (listed(page), page.url.rpartition("=")[2]) == (["norm.input", "norm"], "norm")
+
+
+def test_a_merged_gate_tells_what_became_of_each_run_of_its_baseline(parity, browser, tmp_path):
+    def sound(name):
+        return FAULTY.replace('"bug"', f'"{name}"').replace('fault = "tied-head"\n', "")
+
+    early = FAULTY.replace("tied-head", "gqa-order")
+    (tmp_path / "parity.toml").write_text(sound("gone") + sound("mended").replace("text_only", "absent") + early)
+    earlier = parity("gate")
+    (tmp_path / "parity.toml").write_text(sound("mended") + FAULTY + known("text.layer.1", "mended-*"))
+    for part in (1, 2):
+        parity("gate", "--partition", f"{part}/2", "--baseline", earlier.out, "--out", f"parts/{part}")
+    merged = parity("report", "parts", "--out", "parts")
+    gone = "lacks 1 run of the baseline: gone-llama-golden"
+    assert (gone in merged.stdout, gone in (merged.out / "summary.md").read_text()) == (True, True)
+    with opened(browser, merged, "index.html") as page:
+        expect(page.locator("main")).to_contain_text(gone)
+        expect(page.get_by_role("row", name="mended-")).to_contain_text("in the baseline this run was REFUSED")
+        expect(page.get_by_role("row", name="bug-")).to_contain_text(
+            "logits: it fails, and the baseline did not judge it"
+        )
+        assert "it fails now" not in page.inner_text("main")
+        page.get_by_role("link", name="mended-").click()
+        expect(page.locator("h1")).to_contain_text("STALE")
+        expect(page.locator("#detail h2")).to_have_text("PASS text.layer.1")
 
 
 def test_users_text_stays_text_and_steers_no_path(parity, browser, tmp_path):

@@ -78,6 +78,9 @@ def run_cold(words: list[str]) -> Done:
 
 def run_warm(words: list[str]) -> Done:
     global _worker
+    # macOS's own libraries do not survive a fork once torch has loaded them.
+    if sys.platform == "darwin":
+        return run_cold(words)
     with _turn:
         if _worker and not _worker.is_usable():
             _worker.stop()

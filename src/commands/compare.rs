@@ -88,7 +88,8 @@ fn default_note(dumps: [&Dump; 2]) -> Option<String> {
         floats.iter().map(|&dtype| format!("{:e} for {dtype}", CONTRACT.fixed_share(dtype))).collect();
     (!shares.is_empty()).then(|| {
         format!(
-            "there is no noise floor here, so the default rtol is {}, and atol is that share of each tensor's typical element",
+            "there is no noise floor here, so the default rtol is {}. Each tensor's atol is in its stage's report: it is \
+             that share of the median element, or less where the sizes are far apart, as under a mask",
             shares.join(" and ")
         )
     })

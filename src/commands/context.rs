@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::gate::review::GateRun;
+use super::gate::gate_run::GateRun;
 use crate::error::Result;
 use crate::files::text::shell_word;
 use crate::files::watch;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::options::ModelArgs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, refuse};
 use crate::files::digest::{Hashes, first_change};
@@ -104,15 +103,15 @@ impl Lock {
         (named.is_some() || path.exists()).then(read).transpose()
     }
 
-    fn key(&self, args: &ModelArgs, checkpoint: &Checkpoint) -> String {
-        let Some(folder) = args.model.as_ref().filter(|model| model.is_dir()) else {
+    fn key(&self, model: Option<&Path>, checkpoint: &Checkpoint) -> String {
+        let Some(folder) = model.filter(|model| model.is_dir()) else {
             return checkpoint.label.split('@').next().unwrap_or_default().to_owned();
         };
         Path::new(".").join(files::relative(folder, files::parent_of(&self.path))).display().to_string()
     }
 
-    pub fn pin_for(&self, args: &ModelArgs, checkpoint: &Checkpoint) -> Result<Option<&Pin>> {
-        let key = self.key(args, checkpoint);
+    pub fn pin_for(&self, model: Option<&Path>, checkpoint: &Checkpoint) -> Result<Option<&Pin>> {
+        let key = self.key(model, checkpoint);
         if self.is_named && !self.models.contains_key(&key) {
             refuse!("{} does not pin {key}. Add it with `parity pin`.", self.path.display());
         }
@@ -127,7 +126,7 @@ impl Lock {
     /// Keeps the file's other models. Gives what changed, if this one was pinned before.
     pub fn update(
         path: &Path,
-        args: &ModelArgs,
+        model: Option<&Path>,
         checkpoint: &Checkpoint,
         pin: Pin,
     ) -> Result<Option<(String, &'static str)>> {
@@ -137,7 +136,7 @@ impl Lock {
         folder.lock().map_err(|cause| Error::writing(path, cause))?;
         let earlier = path.exists().then(|| Self::find(Some(path))).transpose()?.flatten();
         let mut lock = Self { schema: SCHEMA, path: path.to_owned(), ..earlier.unwrap_or_default() };
-        let key = lock.key(args, checkpoint);
+        let key = lock.key(model, checkpoint);
         let changes = |old: &Pin| {
             [(&old.files, &pin.files), (&old.cases, &pin.cases), (&old.oracle, &pin.oracle)]
                 .into_iter()

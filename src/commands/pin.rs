@@ -39,7 +39,7 @@ pub fn run(args: &PinArgs) -> Result<()> {
         cases.extend(args.media.request(1)?.map(|request| Case::single("custom", request)));
     }
     let pin = Pin::new(&checkpoint, Case::hashes(&cases), &Interpreter::get()?.versions)?;
-    let change = Lock::update(&args.lock, &args.model, &checkpoint, pin)?;
+    let change = Lock::update(&args.lock, args.model.model.as_deref(), &checkpoint, pin)?;
     let change = change.map(|(name, change)| format!("; {name} {change}")).unwrap_or_default();
     say_line(format!("pinned {} in {}{change}", checkpoint.label, args.lock.display()));
     Ok(())

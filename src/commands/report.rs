@@ -92,7 +92,7 @@ fn stage(report: &Report, name: &str, only_case: Option<&str>) -> Result<String>
 fn open(page: &Path) -> Result<()> {
     let opener = std::env::var_os("BROWSER")
         .filter(|browser| !browser.is_empty())
-        .unwrap_or_else(|| "xdg-open".into());
+        .unwrap_or_else(|| crate::host::OPENER.into());
     // An absolute path cannot be taken for a flag.
     let started = std::path::absolute(page)
         .and_then(|page| Command::new(&opener).arg(page).stdin(Stdio::null()).spawn());

@@ -10,6 +10,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use sha2::{Digest, Sha256};
 
 use super::folders;
+use super::sha256::hex;
+pub use super::sha256::of;
 use super::watch::Stamp;
 use crate::error::{Error, Result};
 
@@ -26,14 +28,6 @@ pub fn first_change(pinned: &Hashes, found: &Hashes) -> Option<(String, &'static
         (None, Some(_)) => Some((name.clone(), "is new")),
         (before, now) => (before != now).then(|| (name.clone(), "has changed")),
     })
-}
-
-fn hex(hasher: Sha256) -> String {
-    hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-pub fn of(bytes: impl AsRef<[u8]>) -> String {
-    hex(Sha256::new_with_prefix(bytes))
 }
 
 pub fn of_file(path: &Path) -> Result<String> {

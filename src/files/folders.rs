@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::{atomic::parent_of, digest, drafts::Draft};
+use super::{atomic::parent_of, drafts::Draft, sha256};
 use crate::error::{Error, Result, refuse};
 
 pub fn cache() -> PathBuf {
@@ -18,7 +18,7 @@ pub fn cache() -> PathBuf {
 
 /// An entry opens with its format and a digest of key and contents, so damage reads as a miss.
 fn seal(key: &str, contents: &[u8]) -> Vec<u8> {
-    format!("parity-cache 1 {}\n", digest::of(format!("{key}{}", digest::of(contents)))).into_bytes()
+    format!("parity-cache 1 {}\n", sha256::of(format!("{key}{}", sha256::of(contents)))).into_bytes()
 }
 
 pub fn recall(kind: &str, key: &str) -> Option<Vec<u8>> {

@@ -7,6 +7,8 @@ pub mod drafts;
 #[cfg(feature = "harness")]
 pub mod folders;
 #[cfg(feature = "harness")]
+mod sha256;
+#[cfg(feature = "harness")]
 pub mod text;
 #[cfg(feature = "harness")]
 pub mod watch;

@@ -161,7 +161,7 @@ pub fn file_name_for(name: &str) -> String {
     let escaped: String = name.bytes().enumerate().map(escape).collect();
     match escaped.len() {
         1..=180 => escaped,
-        length => format!("{}%%{}", &escaped[..length.min(160)], &super::digest::of(name)[..16]),
+        length => format!("{}%%{}", &escaped[..length.min(160)], &super::sha256::of(name)[..16]),
     }
 }
 

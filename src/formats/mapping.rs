@@ -52,7 +52,7 @@ pub(super) fn map_listed(path: &Path, listed: Option<Stamp>) -> Result<Storage> 
     }
     // SAFETY: the map is read-only, and every bit pattern is a valid element, so another process's
     // write changes values but cannot break an invariant. The watch then voids the result, and a
-    // read past a truncated end stops the process with a message (`commands/process.rs`).
+    // read past a truncated end stops the process with a message (`host/signals.rs`).
     let map = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
     check()?;
     Ok(Arc::new(Mapped { map, _watch: Watch::mapped(path, stamp, file) }))

@@ -1,7 +1,5 @@
 //! Keeps page faults out of the way: on a virtual machine they can cost as much as the arithmetic.
 
-use std::mem::MaybeUninit;
-
 use rayon::prelude::*;
 
 const PAGE: usize = 4096;
@@ -21,7 +19,8 @@ pub fn reuse_freed() {
 }
 
 /// One fault then brings 2 MiB. A kernel that has no such pages refuses, which does no harm.
-fn prefer_huge_pages(block: &mut [MaybeUninit<u8>]) {
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(block: &mut [std::mem::MaybeUninit<u8>]) {
     let before = block.as_ptr().align_offset(PAGE);
     let pages = &mut block[before..];
     // SAFETY: the range lies within the block and starts on a page. This advice changes no contents.
@@ -33,6 +32,7 @@ pub fn touch_ahead(bytes: usize) {
     if bytes > PAGE * PAGES_PER_THREAD {
         // The extra page leaves room for the next owner's header.
         let mut block = Box::<[u8]>::new_uninit_slice(bytes + PAGE);
+        #[cfg(target_os = "linux")]
         prefer_huge_pages(&mut block);
         block.par_chunks_mut(PAGE).with_min_len(PAGES_PER_THREAD).for_each(|page| {
             std::hint::black_box(page[0].write(0));

@@ -1,15 +1,22 @@
-//! Facts about this machine that a result depends on.
+//! This machine: what a result depends on, and all that differs from one system or CPU to another.
 
 pub mod children;
+mod cpu;
 pub mod memory;
 pub mod python;
 pub mod scheduling;
+pub mod signals;
 pub mod stopwatch;
 
 use std::sync::OnceLock;
 
+pub use cpu::{cpu, vectorised};
+
 /// A hash of parity's sources and of how they were compiled.
 pub const BUILD: &str = env!("PARITY_BUILD");
+
+/// The program that opens a page in the user's browser.
+pub const OPENER: &str = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
 
 static THREADS: OnceLock<usize> = OnceLock::new();
 
@@ -27,37 +34,15 @@ pub fn threads() -> usize {
     *THREADS.get_or_init(available_threads)
 }
 
-pub struct Cpu {
-    pub name: String,
-    /// Every feature that the kernel lists: code compiled for the host may use any of them.
-    pub features: String,
-}
-
-pub fn cpu() -> &'static Cpu {
-    static CPU: OnceLock<Cpu> = OnceLock::new();
-    CPU.get_or_init(|| {
-        let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let field = |keys: &[&str]| {
-            let found = info
-                .lines()
-                .filter_map(|line| line.split_once(':'))
-                .find(|(key, _)| keys.contains(&key.trim()));
-            found.map_or(std::env::consts::ARCH, |(_, value)| value.trim()).to_owned()
-        };
-        Cpu { name: field(&["model name"]), features: field(&["flags", "Features"]) }
-    })
-}
-
-impl Cpu {
-    pub fn has(&self, feature: &str) -> bool {
-        self.features.split(' ').any(|own| own == feature)
-    }
-
-    /// The name, with the features that change how floats are rounded.
-    pub fn summary(&self) -> String {
-        let notable = |feature: &&str| {
-            ["avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16"].contains(feature)
-        };
-        format!("{} ({})", self.name, self.features.split(' ').filter(notable).collect::<Vec<_>>().join(" "))
+/// macOS allows 256 by default, which the files that are watched would use up.
+pub fn allow_open_files() {
+    const WANTED: libc::rlim_t = 1024;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take a pointer to a value that outlives them.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < WANTED {
+            limit.rlim_cur = WANTED.min(limit.rlim_max);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
     }
 }

@@ -1,7 +1,5 @@
 //! How the kernel schedules a thread that waits for IREE's workers.
 
-use libc::{SCHED_BATCH, SCHED_OTHER, c_int, sched_param};
-
 /// While this lives, the thread does not push another off its core when it wakes.
 ///
 /// IREE's caller wakes, and then spins until the worker that woke it has set a flag. If it has taken
@@ -10,23 +8,36 @@ pub struct Deferential {
     is_changed: bool,
 }
 
-fn set_policy(policy: c_int) -> bool {
+/// Whether the thread had the other policy, and now has this one.
+#[cfg(target_os = "linux")]
+fn set_batch(is_batch: bool) -> bool {
+    let (from, to) = match is_batch {
+        true => (libc::SCHED_OTHER, libc::SCHED_BATCH),
+        false => (libc::SCHED_BATCH, libc::SCHED_OTHER),
+    };
     // SAFETY: 0 is the calling thread, and the pointer is to a value that outlives the call.
-    unsafe { libc::sched_setscheduler(0, policy, &sched_param { sched_priority: 0 }) == 0 }
+    unsafe {
+        libc::sched_getscheduler(0) == from
+            && libc::sched_setscheduler(0, to, &libc::sched_param { sched_priority: 0 }) == 0
+    }
+}
+
+/// No other system has such a policy.
+#[cfg(not(target_os = "linux"))]
+fn set_batch(_: bool) -> bool {
+    false
 }
 
 impl Deferential {
     pub fn begin() -> Self {
-        // SAFETY: it takes an integer, and only reads.
-        let is_default = unsafe { libc::sched_getscheduler(0) } == SCHED_OTHER;
-        Self { is_changed: is_default && set_policy(SCHED_BATCH) }
+        Self { is_changed: set_batch(true) }
     }
 }
 
 impl Drop for Deferential {
     fn drop(&mut self) {
         if self.is_changed {
-            set_policy(SCHED_OTHER);
+            set_batch(false);
         }
     }
 }

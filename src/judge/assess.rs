@@ -129,6 +129,7 @@ impl Assessment {
             coordinates: reference.coordinates(first),
             actual: Some(Num(self.actual.at(first))),
             reference: Some(Num(reference.at(first))),
+            exact: super::detail::digits::of_pair([&self.actual, reference], first),
             max_absolute: Some(Num(max_absolute)),
             mismatches: Some(mismatches),
             elements: Some(reference.len()),
@@ -160,6 +161,8 @@ impl Assessment {
         if difference.reference_energy >= 2_f64.powi(106) && !actual.dtype().is_float() {
             let unequal = || (0..truth.len()).filter(|&at| actual.integer_at(at) != truth.integer_at(at));
             (difference.misses, difference.first_miss) = (unequal().count(), unequal().next());
+            let gaps = unequal().map(|at| actual.integer_at(at).abs_diff(truth.integer_at(at)));
+            difference.max_absolute = gaps.max().unwrap_or(0) as f64;
         }
         let error = Some(Num(difference.relative()));
         (self.report.own_error, self.report.noise_floor, self.report.total_error) =

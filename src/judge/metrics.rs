@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use crate::host::vectorised;
 use crate::plan::Tolerance;
 use crate::tensor::{DType, Tensor};
 
@@ -14,31 +15,6 @@ const LANES: usize = 8;
 const BLOCK: usize = 1024;
 /// Elements in one thread's piece of work.
 const PIECE: usize = 1 << 16;
-
-/// Runs `work` compiled for the CPU's widest vectors. The order of sums is the same on every CPU.
-#[inline(always)]
-fn vectorised<T>(work: impl FnOnce() -> T) -> T {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512f")]
-        fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
-            work()
-        }
-        #[target_feature(enable = "avx2")]
-        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
-            work()
-        }
-        if is_x86_feature_detected!("avx512f") {
-            // SAFETY: the CPU has just been found to have AVX-512.
-            return unsafe { with_avx512(work) };
-        }
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the CPU has just been found to have AVX2.
-            return unsafe { with_avx2(work) };
-        }
-    }
-    work()
-}
 
 /// Widens the same range of each tensor block by block. Blocks are padded with zeros to whole lanes.
 #[inline(always)]

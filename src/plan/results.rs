@@ -34,6 +34,7 @@ impl Num {
     /// As in "410x its noise floor".
     pub fn multiple(self) -> String {
         match self.0 {
+            ratio if !ratio.is_finite() => "not finite".into(),
             ratio if ratio < 10.0 => format!("{ratio:.2}x"),
             ratio if ratio < 1e6 => format!("{ratio:.0}x"),
             ratio => format!("{ratio:.1e}x"),
@@ -299,6 +300,9 @@ pub struct Breach {
     pub coordinates: Vec<usize>,
     pub actual: Option<Num>,
     pub reference: Option<Num>,
+    /// The digits of those two, where they are integers that a JSON number cannot hold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exact: Option<[String; 2]>,
     pub max_absolute: Option<Num>,
     pub mismatches: Option<usize>,
     pub elements: Option<usize>,
@@ -399,6 +403,9 @@ pub struct ElementPair {
     pub coordinates: Vec<usize>,
     pub actual: Num,
     pub reference: Num,
+    /// As a breach's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exact: Option<[String; 2]>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -421,6 +428,9 @@ pub struct IntegerDiff {
     pub start: usize,
     pub actual: Vec<Num>,
     pub reference: Vec<Num>,
+    /// As a breach's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exact: Option<[Vec<String>; 2]>,
 }
 
 impl Report {

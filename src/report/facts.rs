@@ -1,7 +1,7 @@
 //! What is known of a breach or a run beyond its headline, as every writer words it.
 
 use super::terminal::{scientific, value};
-use crate::plan::{BelowFloor, Breach, BreachKind, Num, Report, TestedFault};
+use crate::plan::{BelowFloor, Breach, BreachKind, Num, Report, Status, TestedFault};
 
 /// How many items of a list are named where a reader cannot expand it.
 pub const SHORT: usize = 8;
@@ -18,7 +18,7 @@ pub fn of_breach(breach: &Breach, limit: usize) -> Vec<Fact> {
     let mut facts = vec![("case", breach.case.clone())];
     if let (Some(index), Some(actual), Some(reference)) = (breach.flat_index, breach.actual, breach.reference)
     {
-        let (actual, reference) = (value(actual), value(reference));
+        let [actual, reference] = breach.exact.clone().unwrap_or_else(|| [actual, reference].map(value));
         let place = format!("flat index {index} at {:?}", breach.coordinates);
         facts.push(("first bad", format!("{place}: actual {actual}, reference {reference}")));
     }
@@ -78,7 +78,15 @@ pub fn remarks(report: &Report) -> Vec<String> {
     let misses = misses.map(|(misses, stage)| {
         format!("under --atol and --rtol, the reference misses its own truth in {misses} elements of {stage}")
     });
-    report.notes.iter().cloned().chain(loss).chain(agreement(report)).chain(misses).collect()
+    let notes = report.notes.iter().cloned();
+    notes.chain(loss).chain(agreement(report)).chain(misses).chain(how_to_go_on(report)).collect()
+}
+
+fn how_to_go_on(report: &Report) -> Option<String> {
+    let has_stopped =
+        report.first_breach.is_some() && report.error.is_none() && report.count(Status::NotRun) > 0;
+    (has_stopped && !report.command.split(' ').any(|word| word == "--keep-going"))
+        .then(|| "the run stopped at its first breach; --keep-going judges the rest too".into())
 }
 
 /// With how far the verdict reaches, for which the page has lists.

@@ -24,7 +24,7 @@ pub struct Deciding<'s> {
 
 impl Deciding<'_> {
     pub fn text(&self) -> String {
-        if self.share.0 < 1e4 { self.share.multiple() } else { format!("{:.1e}x", self.share.0) }
+        self.share.multiple()
     }
 }
 
@@ -41,7 +41,7 @@ impl StageReport {
         });
         by_tolerance.or(by_floor).filter(|deciding| match self.status {
             Status::Pass => true,
-            Status::Fail => deciding.share.0 > 1.0,
+            Status::Fail => deciding.share.0 > 1.0 && deciding.share.0.is_finite(),
             Status::NotRun => false,
         })
     }
@@ -56,13 +56,14 @@ pub struct Breached<'r> {
 impl Breached<'_> {
     pub fn headline(&self) -> String {
         let breach = self.breach;
-        let share = self
-            .stage
-            .deciding()
-            .filter(|deciding| deciding.share.0.is_finite())
-            .map(|deciding| format!(" The {} is at {} its limit.", deciding.statistic, deciding.text()));
-        let cause = match (&breach.cause, breach.kind) {
-            (Some(Cause { detail, confirmed: true, .. }), _) => format!(" Cause (confirmed): {detail}."),
+        let finding = match &breach.cause {
+            Some(Cause { detail, confirmed: true, .. }) => {
+                format!("is wrong. Cause (confirmed): {detail}. It {}", breach.message)
+            }
+            _ => breach.message.clone(),
+        };
+        let search = match (&breach.cause, breach.kind) {
+            (Some(Cause { confirmed: true, .. }), _) => String::new(),
             (Some(Cause { detail, .. }), _) => {
                 format!(" No cause was confirmed. The nearest: {detail}.")
             }
@@ -76,12 +77,13 @@ impl Breached<'_> {
                 " It is a breach of precision: in f32 the same stage passes.".into()
             }
             (None, _) if breach.hypotheses_tried > 0 => {
-                format!(" No cause was confirmed ({} hypotheses tried).", breach.hypotheses_tried)
+                let noun = if breach.hypotheses_tried == 1 { "hypothesis" } else { "hypotheses" };
+                format!(" No cause was confirmed ({} {noun} tried).", breach.hypotheses_tried)
             }
             (None, _) => String::new(),
         };
         let known = self.stage.known.as_ref().map(|reason| format!(" Known: {reason}")).unwrap_or_default();
-        format!("{} {}{}{cause}{known}", breach.stage, breach.message, share.unwrap_or_default())
+        format!("{} {finding}{search}{known}", breach.stage)
     }
 }
 
@@ -150,7 +152,11 @@ impl Report {
     }
 
     fn finding_without_a_breach(&self) -> String {
-        let (passed, skipped) = (self.count(Status::Pass), self.count(Status::NotRun));
+        let passed = counted(self.count(Status::Pass), "stage");
+        let skipped = match self.count(Status::NotRun) {
+            1 => "1 was".to_owned(),
+            count => format!("{count} were"),
+        };
         let coarse = if self.coverage.coarse {
             " The trace is coarse: a 16-bit stage that spans several blocks can hide a fault."
         } else {
@@ -164,15 +170,16 @@ impl Report {
             (Verdict::Pass, ..) => {
                 let partial = self.why_partial().map(|why| format!(" The verdict is partial: {why}."));
                 let cases = counted(self.cases.len(), "case");
-                format!("All {passed} stages of {cases} passed.{}{coarse}", partial.unwrap_or_default())
+                let all = if self.count(Status::Pass) == 1 { "The" } else { "All" };
+                format!("{all} {passed} of {cases} passed.{}{coarse}", partial.unwrap_or_default())
             }
-            (_, Some(error), _) => format!("{passed} stages passed and {skipped} were not run: {error}"),
-            (_, None, Some((stage, reason))) => format!(
-                "{passed} stages passed and {skipped} were not judged. The first is {stage}: {reason}."
-            ),
+            (_, Some(error), _) => format!("{passed} passed and {skipped} not run: {error}"),
+            (_, None, Some((stage, reason))) => {
+                format!("{passed} passed and {skipped} not judged. The first is {stage}: {reason}.")
+            }
             (_, None, None) => match self.coverage_shortfall() {
-                Some(shortfall) => format!("{} passed, but {shortfall}", counted(passed, "stage")),
-                None => format!("{passed} stages passed and {skipped} were not run."),
+                Some(shortfall) => format!("{passed} passed, but {shortfall}"),
+                None => format!("{passed} passed and {skipped} not run."),
             },
         }
     }

@@ -69,6 +69,18 @@ fn counts(case: &CaseReport) -> Value {
     })
 }
 
+/// The first stage that is named by a known breach which no longer happens.
+fn mended(report: &Report) -> Option<Value> {
+    report.standing.as_ref()?.known_breaches.iter().find_map(|entry| {
+        let stages = report.cases.iter().flat_map(|case| case.stages.iter().map(move |stage| (case, stage)));
+        let mut named = stages.filter(|(case, stage)| entry.names(&case.name, &stage.name));
+        let (case, stage) = named.clone().next()?;
+        named
+            .all(|(_, stage)| stage.status == Status::Pass)
+            .then(|| json!({"case": case.name, "stage": stage.name}))
+    })
+}
+
 /// The report, with the words and shares that the other writers use, so that the page cannot differ.
 fn data(report: &Report) -> Value {
     let breached = report.breached();
@@ -105,6 +117,7 @@ fn data(report: &Report) -> Value {
         "finding": report.finding(),
         "reach": report.reach(),
         "leading": leading,
+        "mended": mended(report),
         "remarks": facts::remarks(report),
     });
     // The macro would copy it, and it is by far the largest thing that a run of many stages holds.

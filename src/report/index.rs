@@ -33,6 +33,8 @@ pub struct Row {
 pub struct Group {
     pub title: String,
     pub rows: Vec<Row>,
+    /// The runs that its baseline has and it lacks.
+    pub vanished: Vec<String>,
 }
 
 pub struct Index {
@@ -140,6 +142,11 @@ impl Group {
         worst(self.rows.iter()).verdict().word()
     }
 
+    fn note(&self) -> Option<String> {
+        let (count, names) = (counted(self.vanished.len(), "run"), self.vanished.join(", "));
+        (!self.vanished.is_empty()).then(|| format!("This gate lacks {count} of the baseline: {names}"))
+    }
+
     fn headline(&self) -> String {
         format!("{}: {}", self.title, tally(self.rows.iter()))
     }
@@ -177,7 +184,9 @@ impl Index {
     pub fn conclusion(&self, folder: &Path) -> String {
         let path = |file| terminal(&folder.join(file).display().to_string());
         let (word, tally) = (self.word(), tally(self.rows()));
-        format!("\n{word}  {tally}\n  summary  {}\n  index    {}\n", path("summary.md"), path(PAGE))
+        let notes = self.groups.iter().filter_map(Group::note);
+        let notes: String = notes.map(|note| format!("note: {}\n", terminal(&note))).collect();
+        format!("\n{notes}{word}  {tally}\n  summary  {}\n  index    {}\n", path("summary.md"), path(PAGE))
     }
 
     fn html(&self, folder: &Path) -> String {
@@ -187,6 +196,7 @@ impl Index {
             if self.has_headings() {
                 body += &format!("<h2>{} {}</h2>\n", badge(group.word()), markup(&group.headline()));
             }
+            body.extend(group.note().map(|note| format!("<p>{}</p>\n", markup(&note))));
             body += "<table class=\"runs\"><thead><tr><th>state</th><th>run</th><th>outcome</th></tr></thead>\n<tbody>\n";
             body.extend(group.rows.iter().map(|row| row.html(folder)));
             body += "</tbody></table>\n";
@@ -200,6 +210,7 @@ impl Index {
             if self.has_headings() {
                 text += &format!("\n## {}: {}\n", group.word(), markdown(&group.headline()));
             }
+            text.extend(group.note().map(|note| format!("\n{}\n", markdown(&note))));
             text += "\n| run | verdict | outcome |\n|---|---|---|\n";
             for row in &group.rows {
                 let (name, headline) = (markdown(&row.name), markdown(&row.headline));

@@ -18,7 +18,7 @@ pub fn scientific(number: Option<Num>) -> String {
 
 /// As many digits as an f32 has, and an integer as it is.
 pub(super) fn value(Num(number): Num) -> String {
-    if number.fract() == 0.0 && number.abs() < 1e15 {
+    if number.fract() == 0.0 && number.abs() < 1e16 {
         format!("{number}")
     } else {
         format!("{:?}", number as f32)
@@ -161,12 +161,9 @@ pub fn stage(report: &Report, case: &CaseReport, stage: &StageReport) -> String 
     if let Some(detail) = &stage.detail {
         lines.push(("tensor", format!("{} {:?}", detail.dtype, detail.shape)));
         let pair = |pair: &ElementPair| {
-            format!(
-                "{:?}: actual {}, reference {}",
-                pair.coordinates,
-                value(pair.actual),
-                value(pair.reference)
-            )
+            let [actual, reference] =
+                pair.exact.clone().unwrap_or_else(|| [pair.actual, pair.reference].map(value));
+            format!("{:?}: actual {actual}, reference {reference}", pair.coordinates)
         };
         lines.extend(detail.worst.iter().take(facts::SHORT).map(|worst| ("worst element", pair(worst))));
     }

@@ -1,13 +1,14 @@
 //! Each stage's change since an earlier gate. It informs, and never gates.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
-use super::gather;
+use super::gather::{self, Found};
+use super::part::Part;
 use crate::error::{Result, refuse};
 use crate::files::{self, text::file_name_for};
-use crate::plan::{EarlierStage, Num, Report, StageReport, Status};
+use crate::plan::{EarlierStage, Num, Outcome, Report, StageReport, Status};
 use crate::report::escape::markdown;
 use crate::report::terminal::scientific;
 
@@ -21,6 +22,8 @@ type Stages = HashMap<(String, String), EarlierStage>;
 pub struct Baseline {
     by_folder: HashMap<String, Arc<Stages>>,
     by_title: HashMap<String, Arc<Stages>>,
+    /// Every run that its gates list, with how it stood if it ended.
+    listed: BTreeMap<String, Option<Outcome>>,
 }
 
 /// The baseline, for one run.
@@ -44,14 +47,21 @@ fn stages_of(report: &Report) -> Stages {
 
 impl Baseline {
     pub fn read(folder: &Path) -> Result<Arc<Self>> {
-        let runs: Vec<PathBuf> = gather::find(folder)?.runs;
-        if runs.is_empty() {
+        let Found { gates, runs } = gather::find(folder)?;
+        if gates.is_empty() && runs.is_empty() {
             refuse!(
                 "{} holds no report to take as the baseline. Name an earlier gate's folder.",
                 folder.display()
             );
         }
         let mut baseline = Self::default();
+        for gate in gates {
+            let part = Part::read(&gate)?;
+            for name in part.matrix {
+                baseline.listed.entry(name).or_default();
+            }
+            baseline.listed.extend(part.runs.into_iter().map(|run| (run.name, Some(run.outcome))));
+        }
         for run in runs {
             let report = Report::read(&run)?;
             let stages = Arc::new(stages_of(&report));
@@ -60,6 +70,12 @@ impl Baseline {
             baseline.by_title.entry(report.title).or_insert(stages);
         }
         Ok(Arc::new(baseline))
+    }
+
+    /// The baseline's runs that are not in this matrix.
+    pub fn vanished(&self, matrix: &[String]) -> Vec<String> {
+        let kept: HashSet<&String> = matrix.iter().collect();
+        self.listed.keys().filter(|name| !kept.contains(name)).cloned().collect()
     }
 
     pub fn of_run(self: &Arc<Self>, run: &str) -> Earlier {
@@ -81,9 +97,12 @@ struct Change {
 }
 
 fn change(case: &str, stage: &StageReport) -> Option<Change> {
-    let earlier = stage.baseline.as_ref()?;
+    let Some(earlier) = stage.baseline.as_ref().filter(|earlier| earlier.status != Status::NotRun) else {
+        let text = format!("{case} {}: it fails, and the baseline did not judge it", stage.name);
+        return (stage.status == Status::Fail).then_some(Change { flipped: true, size: 0.0, text });
+    };
     let flip = match (earlier.status, stage.status) {
-        (Status::Pass | Status::NotRun, Status::Fail) => "; it fails now",
+        (Status::Pass, Status::Fail) => "; it fails now",
         (Status::Fail, Status::Pass) => "; it passes now",
         _ => "",
     };
@@ -106,8 +125,16 @@ impl Earlier {
     /// same name or, failing that, with the same title.
     pub fn compare(&self, report: &mut Report) -> Vec<String> {
         let by_name = self.baseline.by_folder.get(&file_name_for(&self.run));
-        let Some(earlier) = by_name.or_else(|| self.baseline.by_title.get(&report.title)) else {
-            return vec!["the baseline has no such run".into()];
+        let listed = self.baseline.listed.get(&self.run);
+        let by_title = self.baseline.by_title.get(&report.title).filter(|_| listed.is_none());
+        let Some(earlier) = by_name.or(by_title) else {
+            return vec![match listed {
+                Some(Some(outcome)) => {
+                    format!("in the baseline this run was {}, and left no report", outcome.word())
+                }
+                Some(None) => "the baseline lists this run, and has no report of it".into(),
+                None => "the baseline has no such run".into(),
+            }];
         };
         let mut changes = Vec::new();
         for case in &mut report.cases {
@@ -122,7 +149,7 @@ impl Earlier {
         let judged_then = earlier.values().filter(|stage| stage.status != Status::NotRun).count();
         let judged_now = report.count(Status::Pass) + report.count(Status::Fail);
         if judged_then != judged_now {
-            lines.push(format!("{judged_now} stages were judged, and {judged_then} in the baseline"));
+            lines.push(format!("stages judged: {judged_now}, and in the baseline {judged_then}"));
         }
         if lines.is_empty() {
             lines.push("no stage's own error has changed since the baseline".into());

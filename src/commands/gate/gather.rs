@@ -1,6 +1,6 @@
 //! Finds the gates and runs under some folders, and tells which parts make one gate.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::merge::{self, StoredPart};
@@ -17,7 +17,7 @@ const SEARCH_DEPTH: usize = 6;
 
 #[derive(Default)]
 pub struct Found {
-    gates: Vec<PathBuf>,
+    pub gates: Vec<PathBuf>,
     /// Those of the gates too.
     pub runs: Vec<PathBuf>,
 }
@@ -161,11 +161,17 @@ pub fn index(roots: &[PathBuf]) -> Result<Index> {
     let mut groups = Vec::new();
     for gate in into_gates(parts)? {
         let folders: Vec<String> = gate.iter().map(|stored| short_name(&stored.folder, roots)).collect();
-        groups.push(Group { title: format!("gate {}", folders.join(" + ")), rows: merge::rows(&gate)? });
+        let vanished: BTreeSet<String> =
+            gate.iter().flat_map(|stored| stored.part.vanished.clone()).collect();
+        groups.push(Group {
+            title: format!("gate {}", folders.join(" + ")),
+            rows: merge::rows(&gate)?,
+            vanished: Vec::from_iter(vanished),
+        });
     }
     if !runs.is_empty() {
         let rows = runs.into_iter().map(|run| stray_row(&short_name(&run, roots), run)).collect();
-        groups.push(Group { title: "runs of no gate".into(), rows });
+        groups.push(Group { title: "runs of no gate".into(), rows, vanished: Vec::new() });
     }
     Ok(Index { groups })
 }

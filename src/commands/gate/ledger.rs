@@ -62,7 +62,8 @@ impl Ledger {
     pub fn start(folder: PathBuf, part: Part) -> Result<Self> {
         let rows =
             part.share().map(|name| Row::without_report(name, Outcome::Incomplete, NOT_ENDED)).collect();
-        let index = Index { groups: vec![Group { title: String::new(), rows }] };
+        let index =
+            Index { groups: vec![Group { title: String::new(), rows, vanished: part.vanished.clone() }] };
         let mut open =
             Open { folder: folder.clone(), part, index, next_write: Instant::now(), is_closed: false };
         report::claim_folder(&folder, || open.write())?;

@@ -3,6 +3,7 @@
 pub(super) mod baseline;
 mod bounds;
 pub mod config;
+pub mod gate_run;
 pub mod gather;
 pub(super) mod ledger;
 mod merge;
@@ -15,9 +16,9 @@ use std::sync::Arc;
 use baseline::Baseline;
 use clap::{Args, FromArgMatches};
 use config::{Config, Job};
+use gate_run::GateRun;
 use ledger::Ledger;
 use part::Part;
-use review::GateRun;
 
 use super::Context;
 use super::run::{self, RunArgs};
@@ -92,7 +93,9 @@ pub fn run(args: &GateArgs) -> Result<Outcome> {
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
 
     let folder = args.out.clone().unwrap_or_else(|| report::new_folder("gate"));
-    let ledger = Ledger::start(folder.clone(), Part::new(&config.digest, &jobs, args.partition))?;
+    let mut share = Part::new(&config.digest, &jobs, args.partition);
+    share.vanished = baseline.as_ref().map(|baseline| baseline.vanished(&share.matrix)).unwrap_or_default();
+    let ledger = Ledger::start(folder.clone(), share)?;
     for (job, run_args) in jobs.iter().zip(parsed).skip(part - 1).step_by(parts) {
         let out = ledger.begin_run(&job.name)?;
         let gate = GateRun::new(job, baseline.as_ref().map(|baseline| baseline.of_run(&job.name)));

@@ -34,6 +34,9 @@ pub struct Part {
     pub matrix: Vec<String>,
     /// Those that have ended.
     pub runs: Vec<RunRecord>,
+    /// The runs that the baseline has and the matrix lacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vanished: Vec<String>,
 }
 
 pub fn run_folder(gate: &Path, run: &str) -> PathBuf {
@@ -60,6 +63,7 @@ impl Part {
             partition,
             matrix: jobs.iter().map(|job| job.name.clone()).collect(),
             runs: Vec::new(),
+            vanished: Vec::new(),
         }
     }
 

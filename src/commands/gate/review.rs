@@ -2,21 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::baseline::Earlier;
 use super::bounds;
-use super::config::Job;
 use crate::error::Error;
-use crate::files::digest;
 use crate::judge::{self, Shortfall, Waiver};
 use crate::plan::{KnownBreach, Num, Outcome, Report, Sources, Standing, Status};
-
-/// What a run must know of the gate that it is in.
-#[derive(Debug)]
-pub struct GateRun {
-    /// How it stands until it has ended.
-    pub standing: Standing,
-    earlier: Option<Earlier>,
-}
 
 /// An entry, less the breaches that have outgrown what was accepted.
 struct Bounded<'a> {
@@ -40,7 +29,7 @@ pub fn outcome(report: &Report, known: &[KnownBreach]) -> Outcome {
     with_waivers(report, known, |waivers| judge::outcome(report, waivers))
 }
 
-fn unfinished(run: &str, known_breaches: Vec<KnownBreach>, sources: Sources) -> Standing {
+pub(super) fn unfinished(run: &str, known_breaches: Vec<KnownBreach>, sources: Sources) -> Standing {
     let outcome = Outcome::Incomplete;
     Standing { run: run.to_owned(), outcome, headline: None, known_breaches, sources, changes: Vec::new() }
 }
@@ -77,7 +66,7 @@ fn headline(report: &Report, known: &[KnownBreach]) -> Option<String> {
     }
 }
 
-fn settle(report: &mut Report, standing: Standing, least: Outcome) {
+pub(super) fn settle(report: &mut Report, standing: Standing, least: Outcome) {
     let known = &standing.known_breaches;
     let outcome = outcome(report, known).max(least);
     let (outcome, headline) = match bounds::what_to_mend(report, known) {
@@ -104,21 +93,4 @@ pub fn waive_recorded_breaches(report: &mut Report, run: &str, reason: &str) {
         }));
     }
     settle(report, unfinished(run, known, Sources::default()), Outcome::Known);
-}
-
-impl GateRun {
-    pub fn new(job: &Job, earlier: Option<Earlier>) -> Self {
-        // A file that cannot be read is the run's to refuse.
-        let files = job.files.iter().filter(|(_, path)| path.is_file());
-        let files = files.filter_map(|(name, path)| Some((name.clone(), digest::of_file(path).ok()?)));
-        let sources = Sources { files: files.collect(), ..job.sources.clone() };
-        Self { standing: unfinished(&job.name, job.known.clone(), sources), earlier }
-    }
-
-    /// `error` is what ended the run, if anything did.
-    pub fn review(&self, report: &mut Report, error: Option<&Error>) {
-        let changes = self.earlier.as_ref().map(|earlier| earlier.compare(report)).unwrap_or_default();
-        let standing = Standing { changes, ..self.standing.clone() };
-        settle(report, standing, error.map_or(Outcome::Pass, outcome_of_error));
-    }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use super::distinct_requests;
+use super::requests::distinct_requests;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, refuse};
 use crate::files::digest::first_change;

@@ -2,8 +2,8 @@
 
 mod check;
 mod record;
+mod requests;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub use check::notice_moved_oracle;
@@ -12,8 +12,6 @@ use clap::{Args, Subcommand};
 use super::options::{MediaArgs, ModelArgs, OracleArgs};
 use crate::checkpoint::Needs;
 use crate::error::Result;
-use crate::plan::Case;
-use crate::plan::request::Request;
 use crate::ports::iree::Model;
 use crate::ports::iree::fixture::{self, DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
 use crate::references::golden::Golden;
@@ -100,12 +98,4 @@ pub fn run(command: &GoldenCommand) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Each distinct request once, by its digest, with a name for its file.
-fn distinct_requests(cases: &[Case]) -> BTreeMap<String, (String, &Request)> {
-    let named = cases.iter().rev().flat_map(|case| {
-        case.requests.iter().rev().map(|part| (format!("{}{}", case.name, part.suffix()), &part.request))
-    });
-    named.map(|(name, request)| (request.digest(), (name, request))).collect()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::distinct_requests;
+use super::requests::distinct_requests;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
 use crate::files::digest::first_change;

@@ -1,6 +1,7 @@
 //! `parity run`: puts a system under test, a reference and the judge together.
 
 mod args;
+mod describe;
 mod guide;
 mod reference;
 mod reproducer_weights;
@@ -9,12 +10,13 @@ mod stablehlo;
 use std::cell::Cell;
 
 pub use args::RunArgs;
+pub(super) use describe::describe_checkpoint;
 
 use super::Context;
 use super::first_stages::FirstStages;
 use super::lock::{Lock, Pin};
 use super::weights;
-use crate::checkpoint::{Checkpoint, Needs};
+use crate::checkpoint::Needs;
 use crate::diagnosis::Diagnosis;
 use crate::error::{Result, refuse};
 use crate::files::folders;
@@ -23,7 +25,7 @@ use crate::judge::{self, FixedLimit, Judged, Settings};
 use crate::operations::{self, KeepingGraphs};
 use crate::plan::provenance::Provenance;
 use crate::plan::{Breach, Case, Event, Events, Naming, Report, Tolerance, Verdict};
-use crate::ports::iree::fixture::{self, DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
+use crate::ports::iree::fixture::{DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
 use crate::ports::{Candidate, Started};
 use crate::references::oracle::{Interpreter, ModelOracle};
 use crate::report::{Reporter, tell};
@@ -61,7 +63,11 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     };
     let candidate = (args.runtime().read)(&args.job(&open_checkpoint)?)?;
     let checkpoint = candidate.checkpoint();
-    let pin = lock.as_ref().map(|lock| lock.pin_for(&args.model, checkpoint)).transpose()?.flatten();
+    let pin = lock
+        .as_ref()
+        .map(|lock| lock.pin_for(args.model.model.as_deref(), checkpoint))
+        .transpose()?
+        .flatten();
     if let Some(pin) = pin {
         pin.check_files(checkpoint)?;
         pin.check_cases(&Case::hashes(candidate.cases()))?;
@@ -162,17 +168,4 @@ impl Run<'_> {
         judge::judge(&mut *port, &*opened.reference, settings)?;
         Ok(opened.origin)
     }
-}
-
-pub(super) fn describe_checkpoint(checkpoint: &Checkpoint, events: &dyn Events) -> Result<()> {
-    events.send(Event::Activity("hashing the checkpoint".into()));
-    events.send(Event::Provenance(Provenance::Checkpoint {
-        model: checkpoint.label.clone(),
-        revision: checkpoint.revision.clone(),
-        weights: fixture::weights_kind(checkpoint),
-        sha256: checkpoint.file_hashes()?,
-    }));
-    checkpoint.shards()?.warnings.iter().for_each(|warning| events.send(Event::Warning(warning.clone())));
-    checkpoint.config.note_of_defaults().into_iter().for_each(|note| events.send(Event::Note(note)));
-    Ok(())
 }

@@ -1,5 +1,6 @@
 //! A stage's errors, element by element: a heatmap, a histogram and the worst.
 
+use super::digits::{self, LARGEST_EXACT};
 use super::{level, levels};
 use crate::judge::Assessment;
 use crate::plan::{Detail, ElementPair, Heatmap, Num, Scale};
@@ -12,8 +13,6 @@ const SAMPLED_ELEMENTS: usize = 1 << 16;
 const WORST_OF_A_PASS: usize = 5;
 const WORST_OF_A_BREACH: usize = 100;
 const BLOCK: usize = 1024;
-/// From here on, f64 cannot tell neighbouring integers apart.
-const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
 
 struct Element {
     at: usize,
@@ -96,6 +95,7 @@ impl Assessment {
             coordinates: self.actual.coordinates(at),
             actual: Num(self.actual.at(at)),
             reference: Num(reference.at(at)),
+            exact: digits::of_pair([&self.actual, reference], at),
         };
         detail.worst = listed.map(pair).collect();
     }

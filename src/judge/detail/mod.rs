@@ -1,5 +1,6 @@
 //! What the report's page draws of a stage. Sizes are bounded, whatever the tensor's.
 
+pub(super) mod digits;
 mod elements;
 mod pictures;
 
@@ -86,14 +87,20 @@ impl Assessment {
 
     fn integer_diff(&self, truth: &Tensor) -> IntegerDiff {
         let shared = self.actual.len().min(truth.len());
-        let first = (0..shared)
-            .find(|&at| self.actual.at(at) != truth.at(at))
-            .or((self.actual.len() != truth.len()).then_some(shared));
+        let sides = [&self.actual, truth];
+        let hides_a_gap = |at| digits::of_pair(sides, at).is_some_and(|[actual, truth]| actual != truth);
+        let first = (0..shared).find(|&at| self.actual.at(at) != truth.at(at) || hides_a_gap(at)).or((self
+            .actual
+            .len()
+            != truth.len())
+        .then_some(shared));
         let start = first.unwrap_or(0).saturating_sub(8);
-        let listed = |tensor: &Tensor| {
-            (start..tensor.len().min(start + LISTED_INTEGERS)).map(|at| Num(tensor.at(at))).collect()
-        };
-        IntegerDiff { start, actual: listed(&self.actual), reference: listed(truth) }
+        let listed = |side: &Tensor| start..side.len().min(start + LISTED_INTEGERS);
+        let [actual, reference] = sides.map(|side| listed(side).map(|at| Num(side.at(at))).collect());
+        let has_large = sides.iter().any(|side| listed(side).any(|at| digits::is_large(side, at)));
+        let exact =
+            has_large.then(|| sides.map(|side| listed(side).map(|at| digits::of(side, at)).collect()));
+        IntegerDiff { start, actual, reference, exact }
     }
 
     /// One level for each row of the last axis, even where the judge joined narrow rows.

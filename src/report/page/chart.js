@@ -1,5 +1,5 @@
 // Charts of a case's stages, in order, on a log scale.
-const CHART = { height: 210, left: 50, top: 20, bottom: 24, characterWidth: 7.1 };
+const CHART = { height: 210, left: 50, top: 20, bottom: 24, characterWidth: 7.1, reach: 6 };
 const isPlottable = (value) => value > 0 && Number.isFinite(value);
 
 // The axes for these stages and values. Zero sits on the lower edge, and what is not finite on the upper one.
@@ -30,9 +30,17 @@ function axes(stages, values, width, tickLabel) {
   return { x, y, marks, radius: Math.max(1.3, Math.min(4, step / 2.5)), indexAt: (offset) => Math.floor((offset - left) / step) };
 }
 
-function chartFrame(label, width, stages, { indexAt }, open, marks) {
+// On a long run a dot is wider than its column, so a breach's dot wins over the column under the pointer.
+function chartFrame(label, width, stages, { x, y, indexAt }, open, marks, heightOf) {
   const hint = make("title");
-  const under = (event) => stages[indexAt(event.clientX - event.currentTarget.getBoundingClientRect().left)];
+  const breaches = heightOf ? stages.flatMap((stage, at) => (stage.status === "fail" ? [{ stage, x: x(at), y: y(heightOf(stage)) }] : [])) : [];
+  const under = (event) => {
+    const frame = event.currentTarget.getBoundingClientRect();
+    const [across, down] = [event.clientX - frame.left, event.clientY - frame.top];
+    const distance = (dot) => Math.hypot(dot.x - across, dot.y - down);
+    const near = breaches.filter((dot) => distance(dot) <= CHART.reach).sort((a, b) => distance(a) - distance(b));
+    return near[0]?.stage ?? stages[indexAt(across)];
+  };
   const describe = (event) => fill(hint, under(event) && stageSummary(under(event)));
   const click = (event) => under(event) && open(under(event));
   return make("svg", { class: "chart", width, height: CHART.height, role: "img", "aria-label": label, pointermove: describe, click }, hint, marks);
@@ -82,7 +90,7 @@ function shareChart(testCase, open) {
       scale.marks,
       make("line", { class: "limit", x1: CHART.left, x2: width, y1: limit, y2: limit, stroke: "var(--pass)", "stroke-width": 2 }),
       shareMarks(stages, scale, width),
-    ]);
+    ], shareOf);
   };
   const has = (state) => stages.some((stage) => stateOf(stage) === state);
   return figure("The statistic that decides each stage, as a share of its limit", fitted(draw), legend([

@@ -36,11 +36,11 @@ function addressOf({ testCase, stage }) {
   return `#${parts.map(([key, value]) => `${key}=${encodeURIComponent(value)}`).join("&")}`;
 }
 
-function linkTo(place) {
+function linkTo(place, text = place.stage.name) {
   const follow = (event) => {
     if (hasModifier(event)) return;
     event.preventDefault();
     go(place, { reveals: true });
   };
-  return make("a", { href: addressOf(place), click: follow }, place.stage.name);
+  return make("a", { href: addressOf(place), click: follow }, text);
 }

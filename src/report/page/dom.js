@@ -31,8 +31,8 @@ function scientific(value) {
 }
 
 function multiple(ratio) {
-  if (typeof ratio === "string") return ratio;
-  return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e4 ? ratio.toFixed(0) : scientific(ratio)}x`;
+  if (typeof ratio === "string") return "not finite";
+  return `${ratio < 10 ? ratio.toFixed(2) : ratio < 1e6 ? ratio.toFixed(0) : scientific(ratio)}x`;
 }
 
 // A long path breaks at its dots, and not within a word.

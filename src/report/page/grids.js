@@ -20,7 +20,7 @@ function grid(label, cells, columnLabel, open) {
     if (!inRow.has(column) || isWorse(stage, inRow.get(column))) inRow.set(column, stage);
   }
   const columns = [...new Set(cells.map(({ column }) => column))].sort((a, b) => a - b);
-  const placeOf = new Map(columns.map((column, at) => [column, at]));
+  const columnAt = new Map(columns.map((column, at) => [column, at]));
   const breaches = [...rows.values()].flatMap((inRow) => [...inRow.values()]).map(shareOf).filter((share) => share >= 1 && Number.isFinite(share));
   const range = { lowest: smallest(breaches), highest: largest(breaches) };
 
@@ -34,7 +34,7 @@ function grid(label, cells, columnLabel, open) {
     const rowMarks = [...rows].map(([name, inRow], at) => [
       at % Math.ceil(GRID.labelHeight / height) === 0 && make("text", { x: left - 6, y: at * height + 13, "text-anchor": "end" }, shortened(name)),
       [...inRow].map(([column, stage]) => {
-        const box = { x: left + placeOf.get(column) * width, y: at * height, width: width - gap, height: height - gap };
+        const box = { x: left + columnAt.get(column) * width, y: at * height, width: width - gap, height: height - gap };
         return make("rect", { class: `cell ${stateOf(stage)}`, ...box, ...shade(stage, range), click: () => open(stage) }, make("title", {}, stageSummary(stage)));
       }),
     ]);

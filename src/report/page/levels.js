@@ -48,7 +48,7 @@ function histogram(counts, scale) {
 function worstElements(stage) {
   const { worst, scale, is_sampled: isSampled } = stage.detail;
   const short = (value) => (typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(8))) : String(value));
-  const rows = worst.map((pair) => [`[${pair.coordinates.join(", ")}]`, short(pair.actual), short(pair.reference)]);
+  const rows = worst.map((pair) => [`[${pair.coordinates.join(", ")}]`, ...(pair.exact ?? [pair.actual, pair.reference].map(short))]);
   const failing = { tolerance: "Elements that failed, furthest outside the tolerance first", exact: "Elements that failed, in order" };
   const title = (stage.status === "fail" && failing[scale]) || `Worst elements, for their ${scale}${isSampled ? " (a sample)" : ""}`;
   const failed = scale === "floor" ? 0 : stage.detail.histogram.slice(4).reduce((a, b) => a + b);

@@ -6,6 +6,26 @@ const FILTERS = {
   "Not judged": (stage) => stage.status === "not_run",
 };
 const search = { words: "", filter: "All stages" };
+const LISTED_ELSEWHERE = 8;
+
+function isWanted(stage) {
+  const name = stage.name.toLowerCase();
+  return FILTERS[search.filter](stage) && search.words.toLowerCase().split(/\s+/).every((word) => name.includes(word));
+}
+
+// An exact name comes before a part of one, and of equals the case that is open.
+function bestMatch(openCase, found = places.filter(({ stage }) => isWanted(stage))) {
+  const rank = ({ testCase, stage }) => 2 * (stage.name.toLowerCase() === search.words.trim().toLowerCase()) + (testCase === openCase);
+  return found.reduce((best, place) => (rank(place) > rank(best) ? place : best), found[0]);
+}
+
+function matchesElsewhere(openCase) {
+  const others = search.words.trim() ? report.cases.filter((testCase) => testCase !== openCase) : [];
+  const byCase = others.map((testCase) => testCase.stages.filter(isWanted).map((stage) => ({ testCase, stage }))).filter((found) => found.length > 0);
+  const link = (found) => [" ", linkTo(bestMatch(openCase, found), `${found[0].testCase.name} (${found.length})`)];
+  const more = byCase.length - LISTED_ELSEWHERE;
+  return byCase.length > 0 && ["; also in", byCase.slice(0, LISTED_ELSEWHERE).map(link), more > 0 && ` and ${counted(more, "other case")}`];
+}
 
 function stageButton(stage, at) {
   const share = stage.deciding && make("span", { class: `share ${stage.status === "fail" ? stateOf(stage) : "soft"}`, title: `${stage.deciding.statistic}, as a share of its limit` }, stage.deciding.text);
@@ -28,16 +48,18 @@ function stageList(testCase) {
     if (tabStop) tabStop.tabIndex = 0;
   };
   const narrow = (change) => {
-    const { words, filter } = Object.assign(search, change);
-    const wanted = words.toLowerCase().split(/\s+/);
-    const isShown = (stage) => FILTERS[filter](stage) && wanted.every((word) => stage.name.toLowerCase().includes(word));
-    buttons.forEach((button, at) => (button.hidden = !isShown(stages[at])));
+    Object.assign(search, change);
+    buttons.forEach((button, at) => (button.hidden = !isWanted(stages[at])));
     const shown = buttons.filter((button) => !button.hidden).length;
-    fill(count, shown < stages.length ? `${shown} of ${counted(stages.length, "stage")}` : counted(shown, "stage"));
+    fill(count, shown < stages.length ? `${shown} of ${counted(stages.length, "stage")}` : counted(shown, "stage"), matchesElsewhere(testCase));
     placeTabStop();
   };
-  const openFirst = (event) => event.key === "Enter" && buttons.find((button) => !button.hidden)?.click();
-  const box = make("input", { type: "search", value: search.words, placeholder: "Search stages", "aria-label": "Search stages", keydown: openFirst, input: () => narrow({ words: box.value }) });
+  const openBest = (event) => {
+    const best = event.key === "Enter" && bestMatch(testCase);
+    // Another case replaces this list, and the focus with it.
+    if (best) go(best, { reveals: best.testCase !== testCase });
+  };
+  const box = make("input", { type: "search", value: search.words, placeholder: "Search stages", "aria-label": "Search stages", keydown: openBest, input: () => narrow({ words: box.value }) });
   const menu = make("select", { "aria-label": "Filter stages", change: () => narrow({ filter: menu.value }) }, Object.keys(FILTERS).map((name) => make("option", {}, name)));
   menu.value = search.filter;
   narrow({});

@@ -1,7 +1,7 @@
 // The page shows the place that its address names, so links, reload and Back all work alike.
-const detailPane = make("div", { id: "detail", "aria-live": "polite" });
+const detailPane = make("div", { id: "detail", "aria-live": "polite", tabindex: -1 });
 const casePanel = make("div", { role: "tabpanel" });
-const notice = make("p", { class: "incomplete", role: "alert" });
+const notice = make("p", { class: "incomplete", role: "alert", tabindex: -1 });
 let shown = { testCase: null, list: null };
 
 function caseState({ counts }) {
@@ -24,10 +24,12 @@ function firstStage({ stages }) {
   return tests.map((test) => stages.find(test)).find(Boolean) ?? nearestStage();
 }
 
-// Where the page opens when its address names nothing: on what its headline is about.
+// Where the page opens when its address names nothing: on what its headline is about, or else on no stage.
 function firstPlace() {
-  const unjudged = data.state === "incomplete" && !report.error && places.find(({ stage }) => stage.status === "not_run" && stage.known === undefined);
-  return unjudged || leadingPlace || nearestFirst[0] || { testCase: report.cases[0] };
+  if (data.state === "pass") return nearestFirst[0] ?? { testCase: report.cases[0] };
+  const unjudged = places.find(({ stage }) => stage.status === "not_run" && stage.known === undefined);
+  const subjects = { stale: [placeOf(data.mended)], incomplete: report.error ? [leadingPlace, unjudged] : [unjudged, leadingPlace] };
+  return (subjects[data.state] ?? [leadingPlace, unjudged]).find(Boolean) ?? { testCase: report.cases[0], stage: null };
 }
 
 function addressedPlace() {
@@ -58,12 +60,18 @@ function showAddressed() {
   fill(notice);
   const { testCase, stage = firstStage(testCase) } = addressedPlace();
   if (testCase !== shown.testCase) showCase(testCase);
-  fill(detailPane, stage && stageDetail({ testCase, stage }));
+  fill(detailPane, stage ? stageDetail({ testCase, stage }) : make("p", { class: "soft" }, "Choose a stage to see its figures."));
   shown.list.select(stage);
 }
 
 // Once the charts above it have been drawn.
-const reveal = () => queueMicrotask(() => (notice.textContent ? notice : detailPane).scrollIntoView({ block: "nearest" }));
+function reveal() {
+  queueMicrotask(() => {
+    const target = notice.textContent ? notice : detailPane;
+    target.scrollIntoView({ block: "nearest" });
+    target.focus({ preventScroll: true });
+  });
+}
 
 // A held key replaces its entry in the history, so that one Back undoes it.
 function go({ testCase, stage = firstStage(testCase) }, { replaces = false, reveals = false } = {}) {
@@ -84,7 +92,10 @@ fill(document.getElementById("page"),
   make("details", {}, make("summary", {}, "Provenance"), provenance(report.provenance)));
 
 if (report.cases.length > 0) {
-  addEventListener("hashchange", showAddressed);
-  showAddressed();
-  if (addressed().has("stage")) reveal();
+  const followAddress = () => {
+    showAddressed();
+    if (addressed().has("stage")) reveal();
+  };
+  addEventListener("hashchange", followAddress);
+  followAddress();
 }

@@ -1,6 +1,7 @@
 // What is said of the whole run: the header, and how far the verdict reaches.
 const inCase = ({ testCase }) => report.cases.length > 1 && make("span", { class: "soft" }, ` in ${testCase.name}`);
-const leadingPlace = places.find(({ testCase, stage }) => testCase.name === data.leading?.case && stage.name === data.leading.stage);
+const placeOf = (names) => places.find(({ testCase, stage }) => testCase.name === names?.case && stage.name === names.stage);
+const leadingPlace = placeOf(data.leading);
 
 function breachList() {
   const breached = ["fail", "known"].flatMap((state) => places.filter(({ stage }) => stateOf(stage) === state));
@@ -40,10 +41,32 @@ function nearest() {
   return nearestFirst.length > 0 && figure(data.state === "pass" ? "Nearest to a limit" : "Nearest to a limit, of what passed", list(nearestFirst, item));
 }
 
+const isWithin = (module, outer) => module === outer || module.startsWith(`${outer}.`);
+const overlaps = (a, b) => isWithin(a, b) || isWithin(b, a);
+
+// Every step of every case, with the modules that its stages answer for.
+const plannedSteps = report.cases.flatMap((testCase) => {
+  const steps = new Map();
+  for (const stage of testCase.stages) {
+    const step = steps.get(stepOf(stage)) ?? steps.set(stepOf(stage), { testCase, label: stepLabel(stage), modules: [] }).get(stepOf(stage));
+    step.modules.push(...(stage.modules ?? []));
+  }
+  return [...steps.values()];
+});
+
+// A module that only some steps cover is listed with those that do not.
+function uncoveredModule(module) {
+  const gaps = plannedSteps.filter(({ modules }) => !modules.some((outer) => isWithin(module, outer)));
+  if (gaps.length === plannedSteps.length || gaps.length === 0 || data.left_out) return module;
+  const name = ({ testCase, label }) => `${label === "prompt" ? "the prompt" : `step ${label}`}${report.cases.length > 1 ? ` of ${testCase.name}` : ""}`;
+  return [module, make("span", { class: "soft" }, " in ", foldedText(gaps.map(name).join(", ")))];
+}
+
 function coverage() {
   const byCase = report.cases.map(({ counts }) => counts.pass + counts.fail + counts.known).filter(Boolean);
   const judged = byCase.reduce((sum, count) => sum + count, 0);
-  const modules = [...new Set(places.flatMap(({ stage }) => (stage.status === "not_run" ? [] : (stage.modules ?? []))))];
+  const modules = [...new Set(places.flatMap(({ stage }) => (stage.status === "not_run" ? [] : (stage.modules ?? []))))]
+    .filter((module) => !report.uncovered?.some((gap) => overlaps(module, gap)));
   const sentence = `${counted(judged, "stage")} in ${counted(byCase.length, "case")}${modules.length ? ", for these modules:" : "."}`;
   return figure("Covered", make("p", {}, sentence), modules.length > 0 && list(modules));
 }
@@ -55,7 +78,7 @@ function overview() {
   return make("div", { class: "overview", role: "region", "aria-label": "What the verdict rests on" },
     nearest(),
     coverage(),
-    listed("Not covered", report.uncovered),
+    listed("Not covered", report.uncovered, uncoveredModule),
     listed("Taken on trust", report.trusted) || (places.length > 0 && figure("Taken on trust", make("p", {}, "Nothing."))),
     listed("The input is too small to exercise", report.unexercised),
     // A breach's own cause may have been ruled out in the stages before it.

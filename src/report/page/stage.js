@@ -4,7 +4,8 @@ function pictures({ reference, actual, difference }) {
   return make("div", { class: "figures" }, row(actual.length ? "Reference" : "Reference and port, which are equal", reference), row("Port", actual), row("Difference, times 8", difference));
 }
 
-function integers({ start, actual, reference }, hasFailed) {
+function integers(diff, hasFailed) {
+  const { start, exact: [actual, reference] = [diff.actual, diff.reference] } = diff;
   const offsets = Array.from({ length: Math.max(actual.length, reference.length) }, (_, at) => at);
   const cell = (values, at) => (actual[at] === reference[at] ? String(values[at]) : make("b", { class: "fail" }, String(values[at] ?? "–")));
   const row = (label, values) => [label, ...offsets.map((at) => cell(values, at))];

@@ -9,7 +9,7 @@ use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::malformed;
+use super::options::malformed;
 use crate::error::{Error, Result, refuse};
 use crate::limits;
 use crate::plan::request::{Message, Part, Picture, Request};

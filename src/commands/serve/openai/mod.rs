@@ -9,9 +9,9 @@ mod response;
 
 pub use response::{Completion, error_body};
 
-use self::options::Options;
+use self::options::{Options, malformed};
 use super::choice::Preferences;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::limits;
 use crate::plan::request::Request;
 
@@ -22,11 +22,6 @@ pub struct Chat {
     pub preferences: Preferences,
     pub stream: bool,
     pub stream_usage: bool,
-}
-
-fn malformed(cause: impl std::fmt::Display) -> Error {
-    // The cause may quote a value of any length.
-    Error::Input(format!("the body is not a chat completion request: {:.300}.", cause.to_string()))
 }
 
 impl Chat {

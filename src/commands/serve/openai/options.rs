@@ -7,9 +7,13 @@ use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor}
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::malformed;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::limits;
+
+pub fn malformed(cause: impl fmt::Display) -> Error {
+    // The cause may quote a value of any length.
+    Error::Input(format!("the body is not a chat completion request: {:.300}.", cause.to_string()))
+}
 
 const HONOURED: &[&str] = &[
     "messages",
