@@ -430,7 +430,8 @@ def test_an_interrupted_run_opens_where_it_stopped(browser, tmp_path):
 
 
 def test_a_long_run_stays_under_the_size_limit_and_its_dots_links_and_search_lead_right(parity, browser, tmp_path):
-    tensors = {f"t.{at}": np.linspace(1, 2, 768).reshape(24, 32) for at in range(2600)}
+    tensors = {f"t.{at}": np.linspace(1, 2, 768).reshape(24, 32) for at in range(2000)}
+    tensors |= {f"u.{at}.{'long' * 500}": np.ones(1) for at in range(400)}
     np.savez(tmp_path / "a", **tensors)
     near = {name: values * (1 + 3e-10) for name, values in tensors.items()}
     np.savez(tmp_path / "b", **near | {"t.1500": tensors["t.1500"] * 2})

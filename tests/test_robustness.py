@@ -267,6 +267,25 @@ def hang_once_there_is_a_draft():
     hang_in_the_second_layer(lambda: any(Path().glob(".draft-*")))
 
 
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (("run", "--trace", "outputs.npz"), "no input"),
+        (("run", "--trace", "notes.txt"), "not a safetensors file"),
+        (("run", "--image", "notes.txt"), "not a picture"),
+        (("run", "--port", "onnx", "--artifact", "notes.txt"), "not a GGUF, ONNX or safetensors file"),
+        (("run", "--keep-gong"), "--keep-going"),
+        (("capture", "--out", "new.safetensors"), "nothing to run"),
+    ],
+)
+def test_a_refusal_that_needs_no_model_waits_for_neither_python_nor_the_hub(tmp_path, words, reason):
+    np.savez(tmp_path / "outputs.npz", **{"model.layers.0": np.full((1, 3, 64), 0.1), "tokens": np.ones(1, int)})
+    (tmp_path / "notes.txt").write_text("no tensors and no picture")
+    options = {"cwd": tmp_path, "env": {"PARITY_PYTHON": "nowhere"}, "capture_output": True, "text": True}
+    done = subprocess.run([BINARY, *words, "--model", "org/name"], **options)
+    assert (done.returncode, reason in done.stderr) == (2, True), done.stderr
+
+
 def test_a_missing_device_is_exit_3_and_another_gives_the_same_verdict(parity):
     assert_refused(parity(*GOLDEN, "--device", "cuda"), "cuda", "not available", code=3)
     assert_passes(parity(*GOLDEN, "--device", "local-sync"))

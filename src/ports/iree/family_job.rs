@@ -24,6 +24,11 @@ pub struct FamilyJob {
 
 impl FamilyJob {
     pub fn read(job: &Job<'_>, fault: Option<&Fault>, is_wanted: impl Fn(&Case) -> bool) -> Result<Self> {
+        // Before a hub model is fetched.
+        job.request
+            .iter()
+            .flat_map(|request| request.files())
+            .try_for_each(|file| super::media::decode::header(file, true).map(drop))?;
         let (checkpoint, max_patches) = ((job.open_checkpoint)()?, job.max_patches);
         let mut model =
             Model::read(&checkpoint, job.dtype.unwrap_or(DType::F32), SpecOptions { max_patches })?;

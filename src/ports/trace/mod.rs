@@ -49,6 +49,13 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
                 file.display()
             );
         }
+        if !trace.may_have_inputs() && job.request.is_none() {
+            refuse!(
+                "{}: the trace has no input for the first call. Dump the model's arguments, as `input.input_ids` or \
+                 `input.pixel_values` and so on.",
+                file.display()
+            );
+        }
         own_captures.extend(capture::is_unchanged(file, &trace.digest).then(|| name.clone()));
         digests.push(trace.digest.clone());
         notes.extend(trace.notes.iter().filter(|note| !notes.contains(*note)).cloned().collect::<Vec<_>>());

@@ -49,6 +49,12 @@ impl Trace {
         self.stages.iter().any(|(_, tensor)| tensor.len() > 0)
     }
 
+    /// Integers under any name may be the ids, which only the model can tell.
+    pub fn may_have_inputs(&self) -> bool {
+        let may_be_ids = |(name, tensor): &(String, Tensor)| name != "tokens" && !tensor.dtype().is_float();
+        !self.inputs.is_empty() || self.stages.iter().any(may_be_ids)
+    }
+
     /// Without `dtype`, the tensors must show it.
     pub fn into_case(self, name: &str, dtype: Option<DType>, request: Option<Request>) -> Result<TracedCase> {
         let names = |tensors: &Named, is_chosen: fn(&Map, &str) -> bool| {
