@@ -188,6 +188,12 @@ def test_each_key_reaches_the_run_as_its_flag(gate):
     assert list(states(result.out).values()) == ["REFUSED"] * 3, result
 
 
+def test_a_stablehlo_module_is_a_run_without_a_model(gate):
+    keys = 'port = "stablehlo"\nartifact = "a.mlir"\ninputs = "a.npz"\nentry = "f"\niree_flags = ["--x=1"]'
+    result = gate(f"[[run]]\n{keys}")
+    assert (states(result.out), "cannot read ./a." in result.stdout) == ({"a.mlir": "REFUSED"}, True), result
+
+
 def test_parts_merge_and_a_missing_one_fails(parity, gate, tmp_path):
     for part in (1, 2):
         assert gate(SOUND, "--partition", f"{part}/2", "--out", f"parts/{part}").stdout.count("golden:") == 1

@@ -54,6 +54,10 @@ struct Matrix {
     require_coverage: bool,
     partial: bool,
     artifact: Option<String>,
+    inputs: Option<String>,
+    entry: Option<String>,
+    iree_flags: Vec<String>,
+    keep_graphs: bool,
     mmproj: Option<String>,
     cache_type: Option<String>,
     flash_attn: Option<String>,
@@ -147,6 +151,9 @@ impl Matrix {
             ("atol", self.atol.iter().map(f64::to_string).collect()),
             ("rtol", self.rtol.iter().map(f64::to_string).collect()),
             ("artifact", self.artifact.iter().map(path).collect()),
+            ("inputs", self.inputs.iter().map(path).collect()),
+            ("entry", self.entry.iter().map(word).collect()),
+            ("iree-flag", self.iree_flags.iter().map(word).collect()),
             ("mmproj", self.mmproj.iter().map(path).collect()),
             ("cache-type", self.cache_type.iter().map(word).collect()),
             ("flash-attn", self.flash_attn.iter().map(word).collect()),
@@ -160,6 +167,7 @@ impl Matrix {
             ("--require-coverage", self.require_coverage),
             ("--partial", self.partial),
             ("--calibrated", self.calibrated),
+            ("--keep-graphs", self.keep_graphs),
             ("--fast", self.fast),
             ("--no-below-floor", self.no_below_floor),
             ("--no-diagnosis", self.no_diagnosis),
@@ -212,7 +220,7 @@ impl Matrix {
     fn files(&self, base: &Path) -> Vec<(String, PathBuf)> {
         let manifest = self.golden_dir.as_ref().map(|folder| format!("{}/manifest.json", folder.trim()));
         let written = self.images.iter().chain(
-            [&self.audio, &self.map, &self.weights, &self.artifact, &self.mmproj, &manifest]
+            [&self.audio, &self.map, &self.weights, &self.artifact, &self.inputs, &self.mmproj, &manifest]
                 .into_iter()
                 .flatten(),
         );
@@ -220,11 +228,16 @@ impl Matrix {
     }
 
     fn jobs(&self, base: &Path) -> Result<Vec<Job>> {
+        let mut name = self.name.as_deref().map(tidy);
         if self.families.is_empty() && self.models.is_empty() && self.references.is_empty() {
-            refuse!("a [[run]] has neither `families` nor `models`. Name at least one, or `references`.");
+            // A module with its inputs needs no model.
+            let Some(module) = self.artifact.as_ref().filter(|_| self.inputs.is_some()) else {
+                refuse!("a [[run]] has neither `families` nor `models`. Name at least one, or `references`.");
+            };
+            name.get_or_insert_with(|| last_part(module));
         }
         let mut jobs = vec![Job {
-            name: self.name.as_deref().map(tidy).unwrap_or_default(),
+            name: name.unwrap_or_default(),
             words: vec!["run".to_owned()],
             files: self.files(base),
             ..Job::default()
