@@ -7,6 +7,7 @@ Parity itself need not be installed where this runs.
 """
 
 import argparse
+import functools
 import json
 import platform
 from collections.abc import Callable, Iterator
@@ -69,7 +70,7 @@ def multiply_in_fp8(model: Any, _: str) -> None:
 
     for block in blocks_of(model):
         for linear in (module for module in block.modules() if isinstance(module, torch.nn.Linear)):
-            linear.forward = lambda inputs, linear=linear: product(linear, inputs)  # type: ignore[method-assign]
+            linear.forward = functools.partial(product, linear)  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 mod args;
 mod describe;
+mod dispatch;
 mod guide;
 mod reference;
 mod reproducer_weights;
@@ -11,15 +12,15 @@ use std::cell::Cell;
 
 pub use args::RunArgs;
 pub(super) use describe::describe_checkpoint;
+pub use dispatch::run;
 
 use super::Context;
 use super::first_stages::FirstStages;
 use super::lock::{Lock, Pin};
 use super::weights;
-use crate::checkpoint::Needs;
+use crate::checkpoint::{Checkpoint, Needs};
 use crate::diagnosis::Diagnosis;
 use crate::error::{Result, refuse};
-use crate::files::folders;
 use crate::host::stopwatch::Stopwatch;
 use crate::judge::{self, FixedLimit, Judged, Settings};
 use crate::operations::{self, KeepingGraphs};
@@ -34,12 +35,7 @@ use crate::tensor::DType;
 /// The gate in common use, which the selftest scores beside the contract.
 const USUAL_GATE: Tolerance = Tolerance { atol: 0.02, rtol: 0.02 };
 
-pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
-    let stopwatch = Stopwatch::start();
-    args.verdict.out.as_deref().map(folders::refuse_occupied).transpose()?;
-    if args.runtime().name == crate::ports::stablehlo::RUNTIME.name {
-        return stablehlo::run(args, context, &stopwatch);
-    }
+fn against_a_model(args: &RunArgs, context: &Context, stopwatch: &Stopwatch) -> Result<Report> {
     if args.golden && args.port_args.dtype() != DType::F32 {
         refuse!(
             "goldens are f32. Leave out --golden to judge {} against the live oracle.",

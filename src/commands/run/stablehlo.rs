@@ -76,7 +76,10 @@ pub fn run(args: &RunArgs, context: &Context, stopwatch: &Stopwatch) -> Result<R
         let verdicts = Verdicts { reporter, has_model, open: Cell::new(0), has_breach: Cell::new(false) };
         let judged = (|| {
             if let Some(checkpoint) = &checkpoint {
-                let pin = lock.as_ref().map(|lock| lock.pin_for(&args.model, checkpoint)).transpose()?;
+                let pin = lock
+                    .as_ref()
+                    .map(|lock| lock.pin_for(args.model.model.as_deref(), checkpoint))
+                    .transpose()?;
                 let job = args.job(&open_checkpoint)?;
                 let graph = Graph { args, context, checkpoint, pin: pin.flatten(), verdicts: &verdicts };
                 graph.judge(&session, job, &weights)?;
