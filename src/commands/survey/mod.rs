@@ -139,7 +139,7 @@ fn run_all(lanes: Vec<Lane<'_>>, runs: &[(&Job, &Original)], ledger: &Ledger, fo
 pub fn run(args: &SurveyArgs) -> Result<Outcome> {
     args.out.as_deref().map(folders::refuse_occupied).transpose()?;
     let config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    args.baseline.as_deref().map(Baseline::read).transpose()?;
+    let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
     let (packages, port) = (Packages::unpack()?, args.port.runtime.name);
     let mut lanes = vec![Lane::new(args, &packages)?];
     let (originals, converter) = originals(args, &mut lanes[0])?;
@@ -158,7 +158,9 @@ pub fn run(args: &SurveyArgs) -> Result<Outcome> {
     let folder = args.out.clone().unwrap_or_else(|| report::new_folder("survey"));
     let labels: Vec<_> = originals.iter().map(|original| &original.label).collect();
     let matrix = digest::of(format!("{port} {} {labels:?} {}", args.seed, config.digest));
-    let ledger = Ledger::start(folder.clone(), Part::new(&matrix, &jobs, args.partition))?;
+    let mut share = Part::new(&matrix, &jobs, args.partition);
+    share.vanished = baseline.map(|baseline| baseline.vanished(&share.matrix)).unwrap_or_default();
+    let ledger = Ledger::start(folder.clone(), share)?;
     say_line(format!("{port}, on twins that are converted by {converter}"));
     run_all(lanes, &runs, &ledger, &folder)?;
     let index = ledger.finish()?;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::server::{self, REPLY, Reply, Setback};
 use crate::commands::gate::baseline::Baseline;
 use crate::commands::gate::config::Job;
-use crate::commands::gate::review::GateRun;
+use crate::commands::gate::gate_run::GateRun;
 use crate::commands::gate::{parse_job, run_job};
 use crate::error::{Error, Result};
 use crate::host::python;
