@@ -126,7 +126,7 @@ def test_another_layout_gets_the_map_that_states_it(judge_trace, tiny, tmp_path,
 def test_a_proposed_renaming_has_one_rule_for_all_layers_and_steps(judge_trace, tiny, tmp_path):
     trace = tensors_of(record_calls(load(tiny("llama")), prompt_and_steps(2)), tmp_path)
     renamed = {name.replace("model.layers.", "l_out-"): tensor for name, tensor in trace.items()}
-    text, proposed = proposed_map(judge_trace(tiny("llama"), renamed))
+    text, proposed = proposed_map(judge_trace(tiny("llama"), renamed, map=""))
     assert proposed == {"rename": {"l_out-*": "model.layers.*"}}
     assert_passes(judge_trace(tiny("llama"), renamed, map=text))
 

@@ -223,7 +223,9 @@ def test_other_names_get_a_proposal_that_works_as_a_map(judge, shared_checkpoint
             "model.layer.1": t["model.layers.1"],
         },
     )
-    result = judge(folder)
+    assert list(stages(judge(folder), "pass")) == ["model.layers.0", "model.layers.1"]
+    (tmp_path / "map.toml").write_text("")
+    result = judge(folder, "--map", "map.toml")
     assert_refused(result, "`model.layer.1` matches no module. Nearest: model.layers.1", "not applied")
     (tmp_path / "map.toml").write_text(result.stderr[result.stderr.index("[rename]") :])
     assert list(stages(judge(folder, "--map", "map.toml"), "pass")) == ["model.layers.0", "model.layers.1"]

@@ -15,7 +15,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::request::{Picture, Request};
 use crate::plan::weights::WeightFile;
-use crate::plan::{Case, Events, Identity, Naming, Port, Tolerance};
+use crate::plan::{Case, Events, Identity, Naming, Pairing, Port, Tolerance, TracedCase};
 use crate::tensor::{DType, Tensor};
 
 /// A way to run a model.
@@ -79,6 +79,8 @@ pub trait Guide {
     /// The model's own name for each of the checkpoint's tensors that it loads.
     fn parameters(&self, shapes: Vec<(String, Option<Vec<usize>>)>) -> Result<BTreeMap<String, String>>;
     fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>>;
+    /// For a trace with names that are not the model's. The map is kept in the report's folder, as `file`.
+    fn pair_by_value(&self, case: &TracedCase, file: &str) -> Result<Option<Pairing>>;
 }
 
 /// A system under test that has been read, and has not started.

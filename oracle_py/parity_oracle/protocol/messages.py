@@ -127,6 +127,12 @@ class Capture(Message):
     new_tokens: int
 
 
+class PairByValue(Message):
+    tensors: list[tuple[str, HeldTensor]]
+    request: Request | None
+    dtype: torch.dtype
+
+
 class ReadTrace(Message):
     tensors: list[tuple[str, HeldTensor]]
     trusted: list[str]

@@ -9,6 +9,7 @@ from ..backends.transformers.body import has_a_body
 from ..engine.instrument import InstrumentedModel
 from ..engine.passes import MixedPrecision
 from ..engine.structure import is_within
+from ..evidence.pairing.steps import pair
 from ..protocol import messages
 from ..protocol.errors import MissingError
 from ..protocol.stages import Role
@@ -53,6 +54,9 @@ class ModelOracle(Endpoint):
                 return {name: place.parameter for name, place in places.items() if place}
             case messages.Inputs(request):
                 return list(self._backend.processors.run(request).items())
+            case messages.PairByValue(tensors, request, dtype):
+                self._prepare_for([name for name, _ in tensors])
+                return pair(self._oracle, dict(tensors), request, dtype)
             case messages.ReadTrace():
                 return self._read_trace(message)
             case messages.Capture(request, dtype, new_tokens):
@@ -78,8 +82,8 @@ class ModelOracle(Endpoint):
         )
         return has_its_output and not has_known_module and has_a_body(self._backend)
 
-    def _read_trace(self, trace: messages.ReadTrace) -> Trace:
-        places = {name.place for name in parse([name for name, _ in trace.tensors], self._backend.path_prefix)}
+    def _prepare_for(self, names: list[str]) -> None:
+        places = {name.place for name in parse(names, self._backend.path_prefix)}
         if self._source and not self._oracle.weights.overlay and self._is_of_the_body(places):
             from ..backends.transformers.checkpoint import load_body
 
@@ -88,6 +92,9 @@ class ModelOracle(Endpoint):
             place == Place(Role.OUTPUT, addition.field) or is_within(place.module, addition.member) for place in places
         ):
             self._oracle.load_addition()
+
+    def _read_trace(self, trace: messages.ReadTrace) -> Trace:
+        self._prepare_for([name for name, _ in trace.tensors])
         dumped = Dumped(dict(trace.tensors), set(trace.trusted), set(trace.last_rows))
         mixed = MixedPrecision(dict(trace.module_dtypes), trace.cache_dtype, trace.roundings)
         return Trace(TraceScript(self._oracle, dumped, trace.request), trace.dtype, trace.is_dtype_stated, mixed)

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::Run;
 use crate::error::Result;
+use crate::files;
 use crate::plan::request::Request;
+use crate::plan::{Event, Events, Pairing, TracedCase};
 use crate::ports::Guide;
 use crate::references::oracle::ModelOracle;
 use crate::tensor::Tensor;
@@ -32,5 +34,24 @@ impl Guide for Run<'_> {
 
     fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>> {
         self.ask(|model| model.inputs(request))
+    }
+
+    fn pair_by_value(&self, case: &TracedCase, file: &str) -> Result<Option<Pairing>> {
+        // Ray's workers repeat what the model is told from its loading on, and that comes later.
+        if self.args.ray.is_some() {
+            return Ok(None);
+        }
+        let pairing = self.ask(|model| model.pair_by_value(case))?;
+        if let Some(pairing) = &pairing {
+            files::write(&self.reporter.folder.join(file), &pairing.map)?;
+            let written =
+                format!("{file} in the report's folder has the pairs of {}, and --map takes it", case.name);
+            pairing
+                .notes
+                .iter()
+                .chain([&written])
+                .for_each(|note| self.reporter.send(Event::Note(note.clone())));
+        }
+        Ok(pairing)
     }
 }

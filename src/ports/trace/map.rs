@@ -21,12 +21,18 @@ type Rules<T> = BTreeMap<String, T>;
 #[serde(default, deny_unknown_fields)]
 pub struct Map {
     schema: Option<u64>,
+    /// Tensors whose first axis counts layers. Each layer is then named `NAME.N`.
+    unstack: Vec<String>,
+    /// The ids that a dump lacks.
+    given: Rules<Vec<Vec<i64>>>,
     ignore: Vec<String>,
     /// Inputs that need not be what transformers would derive.
     trust: Vec<String>,
     rename: Rules<String>,
     reshape: Rules<Vec<i64>>,
     permute: Rules<Vec<usize>>,
+    /// A shape to take after `permute`.
+    merge: Rules<Vec<i64>>,
     slice: Rules<Vec<String>>,
     /// How many channels, from the first, hold rotated pairs side by side.
     pairs: Rules<usize>,
@@ -105,7 +111,28 @@ impl Map {
         })
     }
 
-    /// Ignores and renames by the dump's names; then reshapes, permutes, slices and parts pairs by the new ones.
+    fn unstacked(&self, (name, tensor): (String, Tensor)) -> Vec<(String, Tensor)> {
+        match tensor.shape() {
+            [layers, rest @ ..] if self.unstack.iter().any(|pattern| matches(pattern, &name).is_some()) => (0
+                ..*layers)
+                .map(|at| (format!("{name}.{at}"), tensor.slice(0, at..at + 1).reshape(rest)))
+                .collect(),
+            _ => vec![(name, tensor)],
+        }
+    }
+
+    fn given_tensors(&self) -> Result<Vec<(String, Tensor)>> {
+        let tensor = |(name, rows): (&String, &Vec<Vec<i64>>)| {
+            let width = rows.first().map_or(0, Vec::len);
+            if !without_step(name).starts_with("input.") || rows.iter().any(|row| row.len() != width) {
+                refuse!("[given] `{name}` must be an `input.*` name, with rows of equal length.");
+            }
+            Ok((name.clone(), Tensor::new(&[rows.len(), width], rows.concat())))
+        };
+        self.given.iter().map(tensor).collect()
+    }
+
+    /// Unstacks, ignores and renames by the dump's names; then reshapes, permutes, merges, slices and parts pairs by the new ones.
     pub fn apply(
         &self,
         tensors: Vec<(String, Tensor)>,
@@ -121,6 +148,8 @@ impl Map {
             used.extend(found.map(|(pattern, _)| pattern));
             found
         }
+        let unstacked = tensors.into_iter().flat_map(|tensor| self.unstacked(tensor));
+        let tensors: Vec<_> = unstacked.chain(self.given_tensors()?).collect();
         let total = tensors.len();
         for (mut name, mut tensor) in tensors {
             if let Some(pattern) = self.ignore.iter().find(|pattern| matches(pattern, &name).is_some()) {
@@ -157,6 +186,11 @@ impl Map {
                     axes.len() == tensor.shape().len() && (0..axes.len()).all(|axis| axes.contains(&axis));
                 tensor = is_order.then(|| tensor.permute(axes)).ok_or_else(|| misfit("permute", &tensor))?;
             }
+            if let Some((_, shape)) = rule(&self.merge, &name, &mut used) {
+                check_rank(shape.len())?;
+                tensor = tensor
+                    .reshape(&resolve_shape(shape, tensor.len()).ok_or_else(|| misfit("merge", &tensor))?);
+            }
             for (axis, bounds) in slice.iter().flat_map(|(_, bounds)| bounds.iter().enumerate()) {
                 let range = tensor.shape().get(axis).and_then(|&length| resolve_range(bounds, length));
                 tensor = tensor.slice(axis, range.ok_or_else(|| misfit("slice", &tensor))?);
@@ -181,6 +215,7 @@ impl Map {
             .chain(self.rename.keys())
             .chain(self.reshape.keys())
             .chain(self.permute.keys())
+            .chain(self.merge.keys())
             .chain(self.slice.keys())
             .chain(self.pairs.keys())
             .chain(self.rows.keys())

@@ -6,13 +6,15 @@ pub mod map;
 mod read;
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub use dtypes::Dtypes;
+use map::Map;
 pub use read::Trace;
 
 use super::adapter::weights::Shipped;
 use super::recorded::Recorded;
-use super::{Candidate, Heading, Job, Runtime, Started};
+use super::{Candidate, Guide, Heading, Job, Runtime, Started};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
 use crate::files::digest;
@@ -29,6 +31,9 @@ struct Traced {
     checkpoint: Checkpoint,
     family: String,
     cases: Vec<TracedCase>,
+    /// The same under the model's names, where the dump has its own. Never set if a map or weights are given.
+    paired: OnceLock<Vec<TracedCase>>,
+    may_pair: bool,
     own_captures: Vec<String>,
     digest: String,
     notes: Vec<String>,
@@ -81,6 +86,8 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
         checkpoint,
         family,
         cases,
+        paired: OnceLock::new(),
+        may_pair: job.map.is_none() && job.weights.is_none(),
         own_captures,
         digest,
         notes,
@@ -115,6 +122,23 @@ impl Candidate for Traced {
         self.weights.as_ref().map(|shipped| shipped.read(&self.checkpoint, events)).transpose()
     }
 
+    fn consult(&self, guide: &dyn Guide) -> Result<()> {
+        let paired = |case: &TracedCase| {
+            let file = if self.cases.len() == 1 {
+                "map.toml".to_owned()
+            } else {
+                format!("maps/{}.toml", case.name)
+            };
+            let Some(pairing) = guide.pair_by_value(case, &file)? else { return Ok(case.clone()) };
+            let trace = Trace::adapted(case.tensors.clone(), Map::parse(&pairing.map)?, Vec::new())?;
+            trace.into_case(&case.name, case.is_dtype_stated.then_some(case.dtype), case.request.clone())
+        };
+        if self.may_pair {
+            let _ = self.paired.set(self.cases.iter().map(paired).collect::<Result<_>>()?);
+        }
+        Ok(())
+    }
+
     fn start<'s>(&'s self, events: &'s dyn Events, _: &dyn Fn() -> bool) -> Result<Started<'s>> {
         let weights = self.weights(events)?.map(WeightFile::tensors).transpose()?;
         events.send(Event::Provenance(Provenance::Port(PortFacts::Trace {
@@ -129,7 +153,7 @@ impl Candidate for Traced {
             request: self.cases[0].request.as_ref().map(Request::digest),
         })));
         self.notes.iter().for_each(|note| events.send(Event::Warning(note.clone())));
-        let cases = self.cases.as_slice().into();
+        let cases = self.paired.get().unwrap_or(&self.cases).as_slice().into();
         Ok(replay(TracedCases { cases, weights: weights.map(Into::into) }))
     }
 }

@@ -36,7 +36,7 @@ impl Trace {
         Self::adapted(tensors, map.map(Map::read).transpose()?.unwrap_or_default(), Vec::new())
     }
 
-    fn adapted(tensors: Named, map: Map, mut notes: Vec<String>) -> Result<Self> {
+    pub(super) fn adapted(tensors: Named, map: Map, mut notes: Vec<String>) -> Result<Self> {
         let digest = dump::digest_of(&tensors);
         let (inputs, stages) = map
             .apply(tensors, &mut notes)?

@@ -9,7 +9,7 @@ use super::endpoint::{Message, Opening, Wire};
 use crate::host::python::Versions;
 use crate::plan::request::{Picture, Request};
 use crate::plan::{
-    ChoiceLimits, Choices, Conclusion, ExpertUse, Outline, Pair, RequestPlan, Roundings, Searched,
+    ChoiceLimits, Choices, Conclusion, ExpertUse, Outline, Pair, Pairing, RequestPlan, Roundings, Searched,
     ShareLimits, Shares, StageId, TokenMargin,
 };
 use crate::tensor::{DType, Tensor};
@@ -34,6 +34,7 @@ answered_by! {
     LayOver => ();
     Parameters => BTreeMap<String, String>;
     Inputs => Vec<(String, Wire)>;
+    PairByValue => Option<Pairing>;
     PlanSuite => (Vec<SuiteCase>, Vec<String>);
     CaptureCase => Vec<(String, Wire)>;
     Capture => Vec<(String, Wire)>;
@@ -223,6 +224,13 @@ pub struct Capture {
     pub request: Asked,
     pub dtype: DType,
     pub new_tokens: usize,
+}
+
+#[derive(Serialize)]
+pub struct PairByValue {
+    pub tensors: Vec<(String, Wire)>,
+    pub request: Option<Asked>,
+    pub dtype: DType,
 }
 
 #[derive(Serialize)]

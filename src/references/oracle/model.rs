@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use super::endpoint::{Endpoint, Wire};
 use super::loaded::Loaded;
 use super::messages::{
-    Capture, CaptureCase, Inputs, LayOver, LoadModel, Parameters, PlanSuite, ReadTrace, SuiteCase,
+    Capture, CaptureCase, Inputs, LayOver, LoadModel, PairByValue, Parameters, PlanSuite, ReadTrace,
+    SuiteCase,
 };
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::limits;
 use crate::plan::request::Request;
-use crate::plan::{TracedCase, context_length};
+use crate::plan::{Pairing, TracedCase, context_length};
 use crate::tensor::{DType, Tensor};
 
 pub struct ModelOracle(Loaded);
@@ -47,9 +48,15 @@ impl ModelOracle {
         Ok(inputs)
     }
 
+    /// `None` if the trace's names are all the model's.
+    pub fn pair_by_value(&self, case: &TracedCase) -> Result<Option<Pairing>> {
+        let request = case.request.as_ref().map(Into::into);
+        self.0.endpoint.ask(&PairByValue { tensors: wired(case), request, dtype: case.dtype })
+    }
+
     pub(super) fn read_trace(&self, case: &TracedCase) -> Result<Endpoint> {
         self.0.endpoint.open(&ReadTrace {
-            tensors: case.tensors.iter().map(|(name, tensor)| (name.clone(), Wire(tensor.clone()))).collect(),
+            tensors: wired(case),
             trusted: case.trusted.clone(),
             last_rows: case.last_rows.clone(),
             request: case.request.as_ref().map(Into::into),
@@ -80,6 +87,10 @@ impl ModelOracle {
         let message = Capture { request: request.into(), dtype, new_tokens: request.max_new_tokens };
         self.0.endpoint.ask(&message).map(unwired)
     }
+}
+
+fn wired(case: &TracedCase) -> Vec<(String, Wire)> {
+    case.tensors.iter().map(|(name, tensor)| (name.clone(), Wire(tensor.clone()))).collect()
 }
 
 fn unwired(tensors: Vec<(String, Wire)>) -> Vec<(String, Tensor)> {

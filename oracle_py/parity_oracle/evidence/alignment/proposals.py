@@ -1,4 +1,4 @@
-"""Finds by value what a map would have to say for a trace to fit the model. Parity never applies it."""
+"""Finds by value what a map would have to say for a trace to fit the model. It is proposed, and not applied."""
 
 import itertools
 import json
@@ -129,7 +129,7 @@ class Proposals:
         for table, entries in rules.items():
             # A rule may match a name that fits in one step, if another step needs it there.
             others = (self._fitting | (straight if table != "rename" else set())) - entries.keys()
-            starred = _with_stars(entries, others, renames=table == "rename")
+            starred = with_stars(entries, others, renames=table == "rename")
             if entries:
                 lines += [
                     f"[{table}]",
@@ -139,7 +139,7 @@ class Proposals:
         return "\n".join(lines).rstrip() or None
 
 
-def _with_stars(entries: dict[str, Any], others: set[str], renames: bool) -> dict[str, Any]:
+def with_stars(entries: dict[str, Any], others: set[str], renames: bool) -> dict[str, Any]:
     """Joins the rules that differ only in their numbers, unless the pattern would also match one of `others`."""
     groups: dict[str, dict[str, Any]] = {}
     for name, value in entries.items():

@@ -1,0 +1,136 @@
+"""Dumps under a port's own names and layouts, with no map."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import sweep
+from helpers import assert_passes, assert_refused, breach, stages
+from tracing import IDS, load, prompt_and_steps, record_calls, tensors_of
+
+
+def numpy_gpt2(folder, ids, fault=None):
+    """An independent port, which dumps what a porter would."""
+    weights = {name.removeprefix("transformer."): value for name, value in load_file(folder / "f32").items()}
+    dump = {"prompt": ids}
+
+    def norm(x, name):
+        centred = x - x.mean(-1, keepdims=True)
+        return (
+            centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5) * weights[f"{name}.weight"]
+            + weights[f"{name}.bias"]
+        )
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    x = dump["embedded"] = weights["wte.weight"][ids] + weights["wpe.weight"][: len(ids)]
+    for at in range(4):
+        name = f"h.{at}"
+        qkv = linear(norm(x, f"{name}.ln_1"), f"{name}.attn.c_attn")
+        q, k, v = qkv.reshape(len(ids), 3, 4, -1).transpose(1, 2, 0, 3)
+        scores = dump[f"blk{at + 1}_scores"] = q @ k.mT / np.float32(q.shape[-1] ** 0.5)
+        scores = np.exp(scores - scores.max(-1, keepdims=True)) * np.tri(len(ids), dtype=np.float32)
+        heads = dump[f"blk{at + 1}_heads"] = scores / scores.sum(-1, keepdims=True) @ v
+        x = dump[f"blk{at + 1}_mid"] = x + linear(heads.swapaxes(0, 1).reshape(x.shape), f"{name}.attn.c_proj")
+        up = linear(norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
+        bent = (
+            np.maximum(up, 0)
+            if fault in (at, "all")
+            else up / 2 * (1 + np.tanh(0.7978845608 * (up + 0.044715 * up**3)))
+        )
+        x = x + linear(bent, f"{name}.mlp.c_proj")
+        dump[f"blk{at + 1}_out"] = x.T
+    dump["scores"] = norm(x, "ln_f")[-1] @ weights["wte.weight"].T
+    return {name: torch.tensor(value) for name, value in dump.items()}
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    from safetensors.torch import load_file, save_file
+
+    folder = tmp_path_factory.mktemp("pairing") / "gpt2"
+    sweep.save_checkpoint(sweep.ARCHITECTURES["gpt2"].with_settings(num_hidden_layers=4), folder, seed=1)
+    save_file({name: value.float() for name, value in load_file(folder / "model.safetensors").items()}, folder / "f32")
+    return folder
+
+
+def test_a_numpy_port_needs_no_map_and_its_map_gives_the_same_verdict(judge_trace, gpt2):
+    dump = numpy_gpt2(gpt2, IDS[0].numpy() % 100)
+    result = judge_trace(gpt2, dump, "--require-coverage")
+    assert_passes(result)
+    assert {"transformer.h.3", "transformer.h.0.attn.c_proj:input", "output.logits"} <= stages(result).keys()
+    assert "blk1_scores" in result.stdout + result.stderr
+    again = judge_trace(gpt2, dump, map=(result.out / "map.toml").read_text())
+    assert stages(again).keys() == stages(result).keys()
+    assert_passes(again)
+
+
+@pytest.mark.parametrize(("fault", "layer"), [(0, 0), (2, 2), (3, 3), ("all", 0)])
+def test_a_fault_is_put_on_its_block_with_its_cause(judge_trace, gpt2, fault, layer):
+    cause = breach(judge_trace(gpt2, numpy_gpt2(gpt2, IDS[0].numpy() % 100, fault)), f"transformer.h.{layer}")["cause"]
+    assert (cause["name"], cause["confirmed"]) == ("activation", True)
+
+
+def disguised(trace, seed):
+    """Renamed, shuffled and laid out anew, with no steps marked, among junk."""
+    draw, dump = random.Random(seed), []
+    for tensor in trace.values():
+        is_hidden = tensor.is_floating_point() and tensor.shape[-1] == 64
+        layouts = [lambda x: x[0].T, lambda x: x.unflatten(-1, (4, -1)).transpose(1, 2), torch.flatten] * is_hidden
+        dump.append(draw.choice([torch.clone, *layouts])(tensor))
+        if is_hidden and draw.random() < 0.5:
+            dump.append(draw.choice([torch.randn_like(tensor), tensor * (1 + 0.2 * torch.randn_like(tensor))]))
+    draw.shuffle(dump)
+    return {f"t{at}": tensor for at, tensor in enumerate(dump)}
+
+
+FAULTS = {
+    "none": lambda output, is_decode: output,
+    "small": lambda output, is_decode: output * 1.1,
+    "gross": lambda output, is_decode: output.flip(-1) * 3,
+    "in decode": lambda output, is_decode: output * (1.5 if is_decode else 1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate(FAULTS)))
+def test_a_disguised_trace_gets_the_verdict_and_stage_of_the_named_one(judge_trace, tiny, tmp_path, dtype, seed, fault):
+    torch.manual_seed(seed)
+    port = load(tiny("llama"), dtype)
+    port.model.layers[seed % 2].mlp.register_forward_hook(lambda _, args, x: FAULTS[fault](x, x.shape[1] == 1))
+    trace = tensors_of(record_calls(port, prompt_and_steps(2), ["model.layers.*", "output.*"]), tmp_path)
+    named, paired = (judge_trace(tiny("llama"), one, "--no-diagnosis") for one in (trace, disguised(trace, seed)))
+    assert paired.code == named.code == int(fault != "none"), paired
+    assert stages(paired, "pass").keys() == stages(named, "pass").keys(), paired
+    assert stages(paired, "fail").keys() == stages(named, "fail").keys(), paired
+
+
+def test_stacked_hidden_states_need_no_ids_with_a_prompt(judge_trace, shared_checkpoint):
+    from transformers import AutoTokenizer
+
+    folder = shared_checkpoint("llama")
+    turn = [{"role": "user", "content": "Hi"}]
+    ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        turn, add_generation_prompt=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        output = load(folder)(**ids, output_hidden_states=True)
+    result = judge_trace(folder, {"states": torch.stack(output.hidden_states), "y": output.logits}, "--prompt", "Hi")
+    assert_passes(result)
+    assert {"model.embed_tokens", "model.layers.0", "model.norm"} <= stages(result).keys()
+
+
+def test_logits_that_no_step_gives_are_no_pass(judge_trace, tiny, tmp_path):
+    logits = tensors_of(record_calls(load(tiny("llama")), prompt_and_steps(0)), tmp_path)["output.logits"]
+    dump = {"ids": IDS, "first": logits}
+    assert_passes(judge_trace(tiny("llama"), dump | {"chances": logits.softmax(-1), "last": logits[:, -1]}))
+    assert_refused(judge_trace(tiny("llama"), dump | {"second": torch.randn(1, 256)}), "second may be logits")
+    assert judge_trace(tiny("llama"), dump | {"first": logits.flip(1)}, "--no-diagnosis").code == 1
+
+
+def test_a_dump_of_another_model_is_refused(judge_trace, tiny, gpt2):
+    assert_refused(judge_trace(tiny("llama"), numpy_gpt2(gpt2, IDS[0].numpy() % 100)), "Check that --model")
