@@ -51,10 +51,13 @@ def _is_rms_norm(context: StageContext, path: str) -> bool:
         return False
     (x, *rest), kwargs = cast_floats((call.args, call.kwargs), torch.float32)
     x = 64 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
-    with computing_in(Precision(torch.float32)):
-        plain, larger, shifted = (
-            type(module).forward(module, one, *rest, **kwargs) for one in (x.clone(), 2 * x, x + 64)
-        )
+    try:
+        with computing_in(Precision(torch.float32)):
+            plain, larger, shifted = (
+                type(module).forward(module, one, *rest, **kwargs) for one in (x.clone(), 2 * x, x + 64)
+            )
+    except Exception:  # A module of another kind may raise anything on such an input.
+        return False
     if not isinstance(plain, Tensor) or plain.shape != x.shape:
         return False
     return bool((larger - plain).norm() < 1e-3 * plain.norm() < (shifted - plain).norm())

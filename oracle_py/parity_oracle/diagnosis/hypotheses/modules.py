@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -137,14 +137,17 @@ def methods(context: StageContext) -> Iterator[Hypothesis]:
     places = [
         (path, name) for path in context.holders for name in own_methods(context.modules[path]) if name != "forward"
     ]
+    # transformers reads the signature of a method that it calls in chunks.
+    own = {(path, name): getattr(context.modules[path], name) for path, name in places}
     patches = [
-        edits.attribute(context.modules[path], name, partial(noting, path, name, getattr(context.modules[path], name)))
-        for path, name in places
+        edits.attribute(context.modules[path], name, wraps(method)(partial(noting, path, name, method)))
+        for (path, name), method in own.items()
     ]
     if patches:
         replay(context.session, Change(patches=patches), is_truth=False)
     for path, name in keeping_shape:
-        change = edits.with_attributes(context, [(path, name)], lambda *args, **kwargs: first_tensor(args, kwargs))
+        skipped = wraps(own[path, name])(lambda *args, **kwargs: first_tensor(args, kwargs))
+        change = edits.with_attributes(context, [(path, name)], skipped)
         detail = f"`{context.short(f'{path}.{name}'.lstrip('.'))}` is skipped"
         yield Hypothesis("step-skipped", detail, change, Rank.MODULE)
 
