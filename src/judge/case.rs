@@ -8,7 +8,7 @@ use super::coverage::Exercised;
 use super::keeper::Keeper;
 use super::steps::StepEvidence;
 use super::tokens::{self, Logits, Tokens};
-use super::{Judged, Settings, faint};
+use super::{Judged, Settings, below_floor};
 use crate::error::{Error, Result};
 use crate::files::digest;
 use crate::plan::{
@@ -35,9 +35,9 @@ struct RequestState<'a> {
 pub struct Ended {
     pub has_breach: bool,
     pub exercised: Exercised,
-    /// Whether a glance was not enough.
+    /// Whether the fast path was not enough.
     pub is_in_doubt: bool,
-    pub open: Vec<faint::OpenStage>,
+    pub open: Vec<below_floor::OpenStage>,
 }
 
 pub struct CaseJudge<'a> {
@@ -244,7 +244,7 @@ impl<'a> CaseJudge<'a> {
         if let Some(expectations) = self.requests[output.id.request].expectations.as_deref()
             && self.settings.below_floor
         {
-            self.ended.is_in_doubt |= faint::test(
+            self.ended.is_in_doubt |= below_floor::test(
                 &mut assessment,
                 expected,
                 expectations,
@@ -254,7 +254,7 @@ impl<'a> CaseJudge<'a> {
             )?;
         }
         self.steps.judge(&output.id, &mut assessment);
-        if self.settings.is_glance {
+        if self.settings.is_fast_path {
             self.ended.is_in_doubt |=
                 assessment.report.status != Status::Pass || assessment.is_near_a_limit();
         }

@@ -3,14 +3,14 @@
 
 mod agreement;
 mod assess;
+mod below_floor;
 mod case;
 mod choices;
 pub mod contract;
 mod coverage;
 mod detail;
 mod element;
-mod faint;
-mod glance;
+mod fast_path;
 mod keeper;
 pub mod metrics;
 mod noise;
@@ -61,7 +61,7 @@ pub struct Settings<'a> {
     /// Test the stages that pass for faults smaller than rounding.
     pub below_floor: bool,
     /// Give up at the first stage that is not a clear pass.
-    pub is_glance: bool,
+    pub is_fast_path: bool,
     /// For ports that generate.
     pub vocabulary: Option<&'a dyn Vocabulary>,
     /// Adds a diagnosis to a breach.
@@ -80,7 +80,7 @@ impl<'a> Settings<'a> {
             keep_tensors: false,
             fixed_limit: None,
             below_floor: false,
-            is_glance: false,
+            is_fast_path: false,
             vocabulary: None,
             explain: None,
             folder: None,
@@ -99,7 +99,7 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
     let (mut has_breach, mut exercised) = (false, Exercised::default());
     let mut open = Vec::new();
     for plan in &plans {
-        let ended = match glance::pass(plan, port, reference, settings)? {
+        let ended = match fast_path::pass(plan, port, reference, settings)? {
             Some(ended) => ended,
             None => CaseJudge::new(plan, reference, settings, !has_breach)?.judge(port)?,
         };
@@ -114,7 +114,7 @@ pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<
     if !has_breach || settings.finish_run {
         events.send(Event::Coverage(coverage::of(&plans, Some(&exercised))));
     }
-    faint::withdraw_weak_passes(&plans, &open, events);
+    below_floor::withdraw_weak_passes(&plans, &open, events);
     reference.notes()?.into_iter().for_each(|note| events.send(Event::Note(note)));
     Ok(())
 }

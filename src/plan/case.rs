@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::request::Request;
-use super::{Backdrop, Holds, RequestId, StageId};
+use super::{Holds, RequestId, RowLabels, StageId};
 use crate::files::digest;
 
 pub struct Case {
@@ -74,8 +74,7 @@ pub struct RequestPlan {
     pub stages: Vec<PlannedStage>,
     pub gaps: Gaps,
     /// Where only the reference knows it.
-    #[serde(rename = "row_labels")]
-    pub backdrop: Option<Backdrop>,
+    pub row_labels: Option<RowLabels>,
     /// Follows the names of the request's stages.
     #[serde(skip)]
     pub suffix: String,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::provenance::Provenance;
-use super::{Answer, Backdrop, BelowFloor, Breach, CaseReport, Coverage, PictureLayout, StageReport};
+use super::{Answer, BelowFloor, Breach, CaseReport, Coverage, PictureLayout, RowLabels, StageReport};
 
 /// A `case` is [`super::Plan::case`].
 pub enum Event {
@@ -28,9 +28,9 @@ pub enum Event {
         case: usize,
         layouts: BTreeMap<String, PictureLayout>,
     },
-    Backdrop {
+    RowLabels {
         case: usize,
-        backdrop: Backdrop,
+        row_labels: RowLabels,
     },
     Stage {
         case: usize,

@@ -151,7 +151,7 @@ pub struct CauseLimits {
 
 #[derive(Deserialize)]
 pub struct Shares {
-    pub found: Option<FaintFault>,
+    pub found: Option<BelowFloorFault>,
     /// Whether a fault is suspected, and the reference has no truth to test it by.
     pub is_in_doubt: bool,
     pub tested: BelowFloor,
@@ -162,7 +162,7 @@ pub struct Shares {
 }
 
 #[derive(Deserialize)]
-pub struct FaintFault {
+pub struct BelowFloorFault {
     /// Only the search for a cause can confirm it.
     pub suspect: Hypothesis,
     pub share: f64,

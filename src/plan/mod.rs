@@ -1,10 +1,10 @@
 //! All that the two sides share: what a stage is, the plan of a case, the events of a run, and the
 //! traits that a system under test and a reference answer to.
 
-mod backdrop;
 mod case;
 pub mod context_length;
 mod events;
+mod gate_result;
 mod inquiry;
 mod known_breach;
 mod naming;
@@ -15,13 +15,13 @@ mod reference;
 pub mod request;
 mod results;
 mod roundings;
+mod row_labels;
 mod stage;
-mod standing;
 pub mod weights;
 
-pub use backdrop::*;
 pub use case::*;
 pub use events::*;
+pub use gate_result::*;
 pub use inquiry::*;
 pub use known_breach::*;
 pub use naming::*;
@@ -30,5 +30,5 @@ pub use port::*;
 pub use reference::*;
 pub use results::*;
 pub use roundings::*;
+pub use row_labels::*;
 pub use stage::*;
-pub use standing::*;

@@ -139,7 +139,7 @@ pub trait Reference {
     fn open(&self, plan: &Plan, request: RequestId) -> Result<Box<dyn Expectations + '_>>;
 
     /// A cheaper reference for this case, whose truth is also its baseline. The port may be run twice then.
-    fn at_a_glance(&self, _plan: &Plan) -> Option<Box<dyn Reference + '_>> {
+    fn by_fast_path(&self, _plan: &Plan) -> Option<Box<dyn Reference + '_>> {
         None
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
-use super::{Backdrop, EarlierStage, PictureLayout, Plan, PlannedStage, StageId, Standing, Tolerance};
+use super::{EarlierStage, GateResult, PictureLayout, Plan, PlannedStage, RowLabels, StageId, Tolerance};
 
 /// A number that is written as a string where it is not finite.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -104,7 +104,7 @@ pub struct Report {
     pub schema: u32,
     pub verdict: Verdict,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub standing: Option<Standing>,
+    pub standing: Option<GateResult>,
     pub family: Option<String>,
     pub dtype: Option<String>,
     /// What was judged against what, in a few words.
@@ -200,7 +200,7 @@ pub struct CaseReport {
     /// By the suffix of a request's stages.
     pub layouts: BTreeMap<String, PictureLayout>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub backdrops: Vec<Backdrop>,
+    pub backdrops: Vec<RowLabels>,
     pub stages: Vec<StageReport>,
 }
 

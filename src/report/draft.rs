@@ -5,7 +5,9 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::plan::{Backdrop, Breach, CaseReport, Event, Events, Holds, Report, StageId, StageReport, Status};
+use crate::plan::{
+    Breach, CaseReport, Event, Events, Holds, Report, RowLabels, StageId, StageReport, Status,
+};
 
 /// A report that is still being filled.
 #[derive(Default)]
@@ -14,7 +16,7 @@ pub struct Draft {
     /// Where each stage that is still open stands in its case's list.
     places: HashMap<(usize, StageId), usize>,
     /// Each with its case, which may not have been planned yet.
-    backdrops: Vec<(usize, Backdrop)>,
+    backdrops: Vec<(usize, RowLabels)>,
 }
 
 /// Puts decode steps before their request's tokens, and says why the rest was not run.
@@ -50,7 +52,7 @@ impl Draft {
             }
             Event::PlanGrew { case, stages } => self.plan(case, stages),
             Event::Layouts { case, layouts } => report.cases[case].layouts = layouts,
-            Event::Backdrop { case, backdrop } => self.backdrops.push((case, backdrop)),
+            Event::RowLabels { case, row_labels } => self.backdrops.push((case, row_labels)),
             Event::Stage { case, report: stage } => {
                 let place = self.places[&(case, stage.id.clone())];
                 let planned = &mut report.cases[case].stages[place];
@@ -100,9 +102,9 @@ impl Draft {
             _ => "the run ended before it".to_owned(),
         };
         report.cases.iter_mut().for_each(|case| close(case, &reason));
-        for (case, backdrop) in self.backdrops.drain(..) {
+        for (case, row_labels) in self.backdrops.drain(..) {
             if let Some(case) = report.cases.get_mut(case) {
-                case.backdrops.push(backdrop);
+                case.backdrops.push(row_labels);
             }
         }
         report.error = error;

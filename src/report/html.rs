@@ -15,7 +15,7 @@ const SCRIPTS: [&str; 10] = [
     include_str!("page/levels.js"),
     include_str!("page/chart.js"),
     include_str!("page/grids.js"),
-    include_str!("page/backdrop.js"),
+    include_str!("page/row_labels.js"),
     include_str!("page/stage.js"),
     include_str!("page/list.js"),
     include_str!("page/overview.js"),

@@ -92,7 +92,7 @@ class Verdicts:
         return self._limits.shows(self._metric.share(self._metric.between(self._metric.port, self._truth), reference))
 
     def _matters(self, energy: float, reference: Tensor) -> bool:
-        """Whether so much squared error is too much for the fault `own` to leave."""
+        """Whether so much squared error is too much for the fault `reference` to leave."""
         return energy > max(
             self._limits.causes.unexplained * dot(reference, reference), (self._habits * self._metric.noise) ** 2
         )

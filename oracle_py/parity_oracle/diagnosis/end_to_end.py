@@ -14,7 +14,7 @@ from ..engine.change import Change
 from ..engine.replay import offered, replay
 from ..engine.session import Session
 from ..evidence.gradients import Fault, Gradients
-from ..evidence.shares import NoiseMetric, OutputGauge
+from ..evidence.shares import NoiseMetric, OutputMetric
 from ..protocol.limits import Limits
 from ..protocol.shares import Share
 from . import edits
@@ -103,7 +103,7 @@ def suspect_blocks(context: StageContext, limits: Limits) -> list[str]:
     blocks, truth = blocks_among(context.session, context.span), offered(context.session.offers["truth"])
     if not spans_blocks_in_16_bits(context.session, blocks):
         return []
-    metric = context.metric(limits.noise, OutputGauge)
+    metric = context.metric(limits.noise, OutputMetric)
     error = metric.between(metric.port, truth)
     gradients = Gradients(context.session, blocks, metric.weighed)
     looks = first_looks(gradients, metric, error, limits.end_to_end.noise_passes, context.step)
@@ -114,7 +114,7 @@ def suspect_blocks(context: StageContext, limits: Limits) -> list[str]:
 class EndToEndTests:
     def __init__(self, context: StageContext, blocks: list[str], evidence: Evidence, limits: Limits) -> None:
         self._context, self._blocks, self._evidence, self._limits = context, blocks, evidence, limits
-        self._truth, self._metric = offered(context.session.offers["truth"]), context.metric(limits.noise, OutputGauge)
+        self._truth, self._metric = offered(context.session.offers["truth"]), context.metric(limits.noise, OutputMetric)
         self._error = self._metric.between(context.port, self._truth)
         self._is_later = context.step > 0
         self.result = Shares()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..engine.replay import is_refuted_earlier, offered, replay
-from ..evidence.shares import NoiseMetric, OutputGauge
+from ..evidence.shares import NoiseMetric, OutputMetric
 from ..protocol.limits import Limits
 from .conclusion import Candidate, Cause, Ending, Verdicts
 from .context import Source, StageContext
@@ -43,13 +43,13 @@ class Conclusion:
 
 
 class Inquiry:
-    """`again` is the baseline as `scene` has replayed it. Only a breach below the floor has `findings`."""
+    """`again` is the baseline as `context` has replayed it. Only a breach below the floor has `findings`."""
 
     def __init__(self, context: StageContext, again: Tensor, limits: Limits, findings: list[Finding]) -> None:
         self.context, self._limits, self._findings = context, limits, findings
         self._truth, baseline = (offered(context.session.offers[side]) for side in ("truth", "baseline"))
         self._is_end_to_end = spans_blocks_in_16_bits(context.session, blocks_among(context.session, context.span))
-        kind = OutputGauge if findings and self._is_end_to_end else NoiseMetric
+        kind = OutputMetric if findings and self._is_end_to_end else NoiseMetric
         self._metric = context.metric(limits.noise, kind)
         drift = kind(again, self._truth, baseline, context.session.offers["baseline"].dtype, limits.noise)
         # If an unchanged replay differs, a changed one proves nothing.

@@ -109,7 +109,7 @@ class NoiseMetric:
         return Share(along, dot(self.baseline_error, probe), energy, variance, habit)
 
 
-class OutputGauge(NoiseMetric):
+class OutputMetric(NoiseMetric):
     """For the end of many blocks, where each row is evidence and its channels' noise has few sources.
 
     So it keeps every row and thins out the channels. It centres each row, since most noise moves all logits alike.

@@ -5,13 +5,13 @@ use super::config::Job;
 use super::review::{outcome_of_error, settle, unfinished};
 use crate::error::Error;
 use crate::files::digest;
-use crate::plan::{Outcome, Report, Sources, Standing};
+use crate::plan::{GateResult, Outcome, Report, Sources};
 
 /// What a run must know of the gate that it is in.
 #[derive(Debug)]
 pub struct GateRun {
     /// How it stands until it has ended.
-    pub standing: Standing,
+    pub standing: GateResult,
     earlier: Option<Earlier>,
 }
 
@@ -27,7 +27,7 @@ impl GateRun {
     /// `error` is what ended the run, if anything did.
     pub fn review(&self, report: &mut Report, error: Option<&Error>) {
         let changes = self.earlier.as_ref().map(|earlier| earlier.compare(report)).unwrap_or_default();
-        let standing = Standing { changes, ..self.standing.clone() };
+        let standing = GateResult { changes, ..self.standing.clone() };
         settle(report, standing, error.map_or(Outcome::Pass, outcome_of_error));
     }
 }

@@ -67,7 +67,7 @@ fn sights(report: &Report) -> Vec<Sight> {
 struct Witnesses<'p>(HashMap<String, (Hashes, &'p Path)>);
 
 impl<'p> Witnesses<'p> {
-    fn hear(&mut self, sight: Sight, part: &'p Path) -> Result<()> {
+    fn check_same(&mut self, sight: Sight, part: &'p Path) -> Result<()> {
         let (seen, witness) = match self.0.entry(sight.what.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert((sight.hashes.clone(), part)),
@@ -89,7 +89,7 @@ pub fn refuse_different_builds(first: &StoredPart, second: &StoredPart) -> Resul
     let mut witnesses = Witnesses::default();
     for stored in [first, second] {
         if let Some(report) = stored.run_folders().find_map(|folder| Report::read(&folder).ok()) {
-            witnesses.hear(build_of(&report), &stored.folder)?;
+            witnesses.check_same(build_of(&report), &stored.folder)?;
         }
     }
     Ok(())
@@ -151,7 +151,7 @@ pub fn rows(parts: &[StoredPart]) -> Result<Vec<Row>> {
             continue;
         };
         if parts.len() > 1 {
-            sights(&report).into_iter().try_for_each(|sight| witnesses.hear(sight, &stored.folder))?;
+            sights(&report).into_iter().try_for_each(|sight| witnesses.check_same(sight, &stored.folder))?;
         }
         rows.push(row(name, record, report, folder));
     }

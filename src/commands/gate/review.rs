@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::bounds;
 use crate::error::Error;
 use crate::judge::{self, Shortfall, Waiver};
-use crate::plan::{KnownBreach, Num, Outcome, Report, Sources, Standing, Status};
+use crate::plan::{GateResult, KnownBreach, Num, Outcome, Report, Sources, Status};
 
 /// An entry, less the breaches that have outgrown what was accepted.
 struct Bounded<'a> {
@@ -29,9 +29,9 @@ pub fn outcome(report: &Report, known: &[KnownBreach]) -> Outcome {
     with_waivers(report, known, |waivers| judge::outcome(report, waivers))
 }
 
-pub(super) fn unfinished(run: &str, known_breaches: Vec<KnownBreach>, sources: Sources) -> Standing {
+pub(super) fn unfinished(run: &str, known_breaches: Vec<KnownBreach>, sources: Sources) -> GateResult {
     let outcome = Outcome::Incomplete;
-    Standing { run: run.to_owned(), outcome, headline: None, known_breaches, sources, changes: Vec::new() }
+    GateResult { run: run.to_owned(), outcome, headline: None, known_breaches, sources, changes: Vec::new() }
 }
 
 pub fn outcome_of_error(error: &Error) -> Outcome {
@@ -66,14 +66,14 @@ fn headline(report: &Report, known: &[KnownBreach]) -> Option<String> {
     }
 }
 
-pub(super) fn settle(report: &mut Report, standing: Standing, least: Outcome) {
+pub(super) fn settle(report: &mut Report, standing: GateResult, least: Outcome) {
     let known = &standing.known_breaches;
     let outcome = outcome(report, known).max(least);
     let (outcome, headline) = match bounds::what_to_mend(report, known) {
         Some(advice) if outcome == Outcome::Known => (Outcome::Incomplete, Some(advice)),
         _ => (outcome, headline(report, known)),
     };
-    report.standing = Some(Standing { outcome, headline, ..standing });
+    report.standing = Some(GateResult { outcome, headline, ..standing });
     report.mark_known();
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::Result;
-use crate::ports::iree::ahead::Precompiler;
+use crate::ports::iree::precompile::Precompiler;
 use crate::ports::iree::{Model, Prepared};
 use crate::report::tell;
 

@@ -38,8 +38,13 @@ pub struct Options {
 impl Options {
     /// Refuses the flags that `runtime` has no use for.
     pub fn check(&self, runtime: &Runtime) -> Result<()> {
-        let runs_a_file =
-            [llama::RUNTIME.name, onnx::RUNTIME.name, mlx_lm::RUNTIME.name, mlxcel::RUNTIME.name];
+        let runs_a_file = [
+            llama::RUNTIME.name,
+            onnx::RUNTIME.name,
+            mlx_lm::RUNTIME.name,
+            mlxcel::RUNTIME.name,
+            super::stablehlo::RUNTIME.name,
+        ];
         if self.artifact.is_some() && !runs_a_file.contains(&runtime.name) {
             refuse!(
                 "--artifact needs the runtime that it is for. Give --port, with one of: {}.",

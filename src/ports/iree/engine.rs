@@ -1,10 +1,10 @@
 //! The one driver behind `run`, `generate` and `serve`: KV slots, prefill, and batched decode.
 
-use super::ahead::Precompiler;
 use super::cache::{Cache, Place};
 use super::decoder::CacheShape;
 use super::executor::Executor;
 use super::forward::DecoderSizes;
+use super::precompile::Precompiler;
 use super::runtime::{Buffer, Target};
 use super::walk::{Member, Walk};
 use super::{Model, Prepared, buckets};

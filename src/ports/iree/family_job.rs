@@ -9,7 +9,7 @@ use super::{Model, Prepared, SpecOptions};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::provenance::{Inputs, Provenance};
-use crate::plan::{Backdrop, Case, CaseRequest, Event, Events, Naming, PictureLayout};
+use crate::plan::{Case, CaseRequest, Event, Events, Naming, PictureLayout, RowLabels};
 use crate::ports::{Heading, Job};
 use crate::tensor::DType;
 
@@ -86,9 +86,12 @@ impl FamilyJob {
             text => text,
         };
         for (request, prepared) in self.prepared[case].iter().enumerate() {
-            if prepared.ids.len() <= Backdrop::MOST_TOKENS {
+            if prepared.ids.len() <= RowLabels::MOST_TOKENS {
                 let tokens = vec![prepared.ids.iter().map(spell).collect()];
-                events.send(Event::Backdrop { case, backdrop: Backdrop { request, tokens, pictures: None } });
+                events.send(Event::RowLabels {
+                    case,
+                    row_labels: RowLabels { request, tokens, pictures: None },
+                });
             }
         }
     }

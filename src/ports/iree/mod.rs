@@ -1,7 +1,6 @@
 //! Parity's own ports: real inference paths on StableHLO and IREE.
 //! Nothing here knows of the oracle or the judge, and nothing is computed in Python.
 
-pub mod ahead;
 pub mod blocks;
 pub mod buckets;
 mod cache;
@@ -18,6 +17,7 @@ pub mod forward;
 pub mod hlo;
 pub mod media;
 mod model;
+pub mod precompile;
 mod prepare;
 pub mod prompt;
 pub mod qualification;

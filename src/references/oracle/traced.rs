@@ -45,8 +45,8 @@ impl TraceOracle {
             if case.request.as_ref().is_some_and(|request| !request.pictures.is_empty()) {
                 events.send(Event::Provenance(Provenance::ProcessorBackend(surveyed.backend)));
             }
-            if let Some(backdrop) = surveyed.plan.backdrop.take() {
-                events.send(Event::Backdrop { case: index, backdrop });
+            if let Some(row_labels) = surveyed.plan.row_labels.take() {
+                events.send(Event::RowLabels { case: index, row_labels });
             }
             plans.push(Plan::single(index, &case.name, surveyed.plan));
             traces.push(Trace { endpoint: trace, is_all_f32: surveyed.is_all_f32 });
@@ -68,16 +68,16 @@ impl Reference for TraceOracle {
         self.open_with(plan, self.passes)
     }
 
-    fn at_a_glance(&self, plan: &Plan) -> Option<Box<dyn Reference + '_>> {
+    fn by_fast_path(&self, plan: &Plan) -> Option<Box<dyn Reference + '_>> {
         // A 16-bit floor has to be measured: the least noise is far below it.
-        let can_glance = self.passes.on_demand && self.traces[plan.case].is_all_f32;
-        can_glance.then(|| Box::new(Glance(self)) as _)
+        let has_fast_path = self.passes.on_demand && self.traces[plan.case].is_all_f32;
+        has_fast_path.then(|| Box::new(FastPath(self)) as _)
     }
 }
 
-struct Glance<'a>(&'a TraceOracle);
+struct FastPath<'a>(&'a TraceOracle);
 
-impl Reference for Glance<'_> {
+impl Reference for FastPath<'_> {
     fn plans(&self) -> Result<Vec<Plan>> {
         self.0.plans()
     }

@@ -6,7 +6,7 @@ use super::{PictureLayout, RequestId};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Backdrop {
+pub struct RowLabels {
     pub request: RequestId,
     /// The prompt's tokens as text: one list for each sequence of the batch.
     pub tokens: Vec<Vec<String>>,
@@ -14,7 +14,7 @@ pub struct Backdrop {
     pub pictures: Option<RebuiltPictures>,
 }
 
-impl Backdrop {
+impl RowLabels {
     /// A longer prompt is not spelled out.
     pub const MOST_TOKENS: usize = 16_384;
 }

@@ -18,7 +18,7 @@ pub struct OpenStage {
     blocks: Vec<OpenBlock>,
 }
 
-/// Fails a stage that has passed if a fault shows in it all the same. True if a glance could not tell.
+/// Fails a stage that has passed if a fault shows in it all the same. True if the fast path could not tell.
 pub fn test(
     assessment: &mut Assessment,
     expected: &Expected,

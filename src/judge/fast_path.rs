@@ -32,12 +32,12 @@ pub fn pass(
     reference: &dyn Reference,
     settings: Settings<'_>,
 ) -> Result<Option<Ended>> {
-    let Some(glance) = reference.at_a_glance(plan).filter(|_| !settings.keep_tensors) else {
+    let Some(fast_path) = reference.by_fast_path(plan).filter(|_| !settings.keep_tensors) else {
         return Ok(None);
     };
     let held = Held { listener: settings.events, events: RefCell::default() };
-    let glancing = Settings { is_glance: true, folder: None, events: &held, ..settings };
-    let ended = CaseJudge::new(plan, &*glance, glancing, true)?.judge(port)?;
+    let quick = Settings { is_fast_path: true, folder: None, events: &held, ..settings };
+    let ended = CaseJudge::new(plan, &*fast_path, quick, true)?.judge(port)?;
     if ended.is_in_doubt {
         return Ok(None);
     }

@@ -8,7 +8,7 @@ use super::{KnownBreach, Num, Outcome, Status};
 
 /// How a run stands in the gate that ran it. The report's `verdict` stays the run's own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Standing {
+pub struct GateResult {
     /// The run's name in the gate's matrix.
     pub run: String,
     pub outcome: Outcome,
