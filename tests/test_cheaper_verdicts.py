@@ -42,7 +42,7 @@ def test_fast_leaves_out_total_error_until_a_stage_is_near_a_limit(parity, tmp_p
     assert stages(fast)["model.layers.1"] == stages(full)["model.layers.1"]
 
 
-def glanced(result):
+def took_fast_path(result):
     return any("left out the f64 truth" in note for note in result.report["notes"])
 
 
@@ -57,7 +57,7 @@ def test_fast_passes_a_clear_f32_trace_without_a_truth(parity, tmp_path, name, d
     words = trace_of(name, tmp_path, dtype, in_eager)
     fast = parity(*words, "--fast")
     assert_passes(fast)
-    assert glanced(fast) == (dtype == "f32")
+    assert took_fast_path(fast) == (dtype == "f32")
     assert list(stages(fast)) == list(stages(parity(*words)))
     assert fast.report["below_floor"]["ruled_out"]
 
@@ -75,9 +75,9 @@ def test_fast_finds_a_fault_below_the_floor(parity, tmp_path, fault):
     # A long sum raises the least floor, so that neither fault comes near a limit.
     words = trace_of("llama", tmp_path, edit=fault, intermediate_size=8192)
     assert_passes(parity(*words, "--no-below-floor"))
-    assert glanced(parity(*words, "--no-below-floor", "--fast"))
+    assert took_fast_path(parity(*words, "--no-below-floor", "--fast"))
     fast = parity(*words, "--fast")
-    assert not glanced(fast)
+    assert not took_fast_path(fast)
     assert breach(fast, "model.layers.1")["cause"] == breach(parity(*words))["cause"]
 
 
