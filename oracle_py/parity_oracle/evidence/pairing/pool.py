@@ -97,17 +97,12 @@ class Pool:
         }
 
     def nearest(self, reference: Tensor, taken: set[Piece], count: int = READ_AGAIN) -> list[Match]:
-        """The nearest first, each in its best layout."""
+        """The nearest first. A tensor may come several times, in other layouts."""
         size = reference.numel()
         if not (free := self.free(size, taken)):
             return []
         gaps = (self._samples[size] - _sample(reference)).abs().mean(1)
-        orders: dict[Piece, tuple[int, ...]] = {}
-        for at in gaps.argsort(stable=True).tolist():
-            piece, order = self._layouts[size][at]
-            if piece in free and len(orders) < count:
-                orders.setdefault(piece, order)
-        matches = [
-            Match(piece, order, row_error(self.values(piece, order), reference)) for piece, order in orders.items()
-        ]
+        layouts = (self._layouts[size][at] for at in gaps.argsort(stable=True).tolist())
+        chosen = itertools.islice(((piece, order) for piece, order in layouts if piece in free), count)
+        matches = [Match(piece, order, row_error(self.values(piece, order), reference)) for piece, order in chosen]
         return sorted(matches, key=lambda match: match.error)

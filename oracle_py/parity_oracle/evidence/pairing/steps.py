@@ -54,6 +54,12 @@ class _Walked:
     def near_pairs(self, near: float) -> int:
         return sum(paired.match.error <= near for paired in self.walk.pairs.values())
 
+    def is_whole(self, near: float) -> bool:
+        return self.walk.is_result_near and self.near_pairs(near) == len(self.walk.pairs)
+
+    def score(self, near: float) -> tuple[int, float]:
+        return self.near_pairs(near), -sum(paired.match.error for paired in self.walk.pairs.values())
+
 
 def is_foreign(oracle: InstrumentedModel, name: Name) -> bool:
     place = name.place
@@ -142,12 +148,12 @@ class _Pairer:
             if not (walked := self._walk(script, 0, {}, None)) or not walked.walk.pairs:
                 continue
             errors = [paired.match.error for paired in walked.walk.pairs.values()]
-            score = walked.near_pairs(self._near), -sum(errors) / len(errors)
+            score = walked.score(self._near)
             # A lone result that is far off may come of any input.
             is_told = not sources or len(self._pool.integers) == 1
             if (score[0] or is_told or min(errors) < 0.5) and (best is None or score > best[0]):
                 best = score, script, walked, given, sources
-            if walked.walk.is_result_near and "attention_mask" not in sources:
+            if walked.is_whole(self._near) and "attention_mask" not in sources:
                 break
         if best is None:
             return None
@@ -184,14 +190,19 @@ class _Pairer:
         ):
             index, ids = len(script.driver.calls), torch.zeros(prompt.batch, 1, dtype=torch.long)
             script.add_decode_step(ids)
-            for option in self._next_ids(index, prompt, logits):
-                ids.copy_(option[0][:, None])
-                tried = self._walk(script, index, walked.carried, wanted)
-                if tried and tried.near_pairs(self._near):
-                    break
-            else:
+            tries = []
+            for tokens, name in self._next_ids(index, prompt, logits):
+                ids.copy_(tokens[:, None])
+                if (tried := self._walk(script, index, walked.carried, wanted)) and tried.near_pairs(self._near):
+                    tries.append((tried, tokens, name))
+                    if tried.is_whole(self._near):
+                        break
+            if not tries:
                 return
-            walked, name, target = tried, option[1], f"step.{index}.input.input_ids"
+            # Under other ids the first block is far off, and the later ones may still fit.
+            walked, tokens, name = max(tries, key=lambda one: one[0].score(self._near))
+            target = f"step.{index}.input.input_ids"
+            ids.copy_(tokens[:, None])
             if name:
                 self.assignment.inputs[target] = name, [prompt.batch, 1]
             else:

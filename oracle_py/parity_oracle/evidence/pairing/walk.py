@@ -15,8 +15,8 @@ from ...engine.taps import results_of, selected, with_selected
 from ...scripts.base import CallScript
 from .pool import Match, Piece, Pool, row_error
 
-# This many tensors are tried as the input of a module, when the one before it has matched nothing.
-SUSPECTS = 8
+# This many tensors and layouts are tried as the input of a module, when the one before it has matched nothing.
+SUSPECTS = 32
 # A result that matches nothing is still the nearest tensor of its shape, if that is logits or is within this error.
 WRONG_RESULT = 0.5
 
