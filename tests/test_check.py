@@ -80,7 +80,7 @@ def test_the_commands_other_flags_are_arguments(tmp_path):
     [
         ({"trace": np.ones(3)}, "`trace` must be"),
         ({"trace": {"lm_head": None}}, "`trace`: `lm_head`"),
-        ({"model": torch.nn.Identity()}, "`model` must be"),
+        ({"model": 3}, "`model` must be"),
         ({"map": ["a"]}, "`map` must be"),
         ({"map": {"rename": {"a": None}}}, "`map` takes"),
         ({"weights": 3}, "`weights` must be"),

@@ -285,7 +285,9 @@ def test_a_sound_trace_says_what_was_trusted_ruled_out_and_not_covered(judge_tra
     model = tracing.load(tiny("llama"))
     trace = tracing.record_calls(model, [{"input_ids": tracing.IDS}], ["model.layers.0"])
     tensors = tracing.tensors_of(trace, tiny("llama").parent)
-    result = judge_trace(tiny("llama"), {name: tensors[name] for name in ("input.input_ids", "model.layers.0")})
+    result = judge_trace(
+        tiny("llama"), {name: tensors[name] for name in ("input.input_ids", "model.layers.0")}, "--partial"
+    )
     report = result.report
     lists = {
         "Taken on trust": report["trusted"],

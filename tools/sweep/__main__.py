@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="may be repeated [default: f32, bf16]")
     parser.add_argument("--out", type=Path, help="keep the checkpoints, traces and reports in this new folder")
+    parser.add_argument("--unnamed", action="store_true", help="hide the names of all tensors but the inputs")
     options = parser.parse_args()
     if unknown := set(options.names) - {*ARCHITECTURES, *Kind}:
         parser.error(f"no architecture is named {', '.join(sorted(unknown))}. There are {', '.join(ARCHITECTURES)}.")
@@ -28,7 +29,13 @@ def main() -> None:
         for name, architecture in ARCHITECTURES.items():
             if options.names and not {name, architecture.kind} & set(options.names):
                 continue
-            outcomes = judge(name, Path(options.out or scratch, name), options.seed, options.dtype or ["f32", "bf16"])
+            outcomes = judge(
+                name,
+                Path(options.out or scratch, name),
+                options.seed,
+                options.dtype or ["f32", "bf16"],
+                options.unnamed,
+            )
             totals.update(outcome.word for outcome in outcomes.values())
             print(f"{name:30}", ", ".join(f"{trace} {outcome.word}" for trace, outcome in outcomes.items()), flush=True)
             for trace, outcome in outcomes.items():

@@ -1,11 +1,14 @@
 """Records and judges one architecture, each step in a fork of its own."""
 
+import re
 import traceback
 import warnings
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import transformers
+from safetensors.torch import load_file, save_file
 
 import forked
 
@@ -37,7 +40,17 @@ def _record_all(name: str, folder: Path, seed: int, dtypes: list[str]) -> None:
         (folder / "error.txt").write_text(traceback.format_exc())
 
 
-def judge(name: str, folder: Path, seed: int, dtypes: list[str]) -> dict[str, Outcome]:
+def _hide_names(trace: Path) -> None:
+    """Of all but the inputs. The steps stay marked."""
+
+    def hidden(name: str) -> str:
+        step, bare = re.findall(r"(step\.\d+\.)?(.+)", name)[0]
+        return name if bare.startswith("input.") else f"{step}t{zlib.crc32(bare.encode())}"
+
+    save_file({hidden(name): tensor.clone() for name, tensor in load_file(trace).items()}, trace)
+
+
+def judge(name: str, folder: Path, seed: int, dtypes: list[str], is_unnamed: bool = False) -> dict[str, Outcome]:
     """By the name of each trace."""
     folder.mkdir(parents=True)
     forked.call(_record_all, name, folder, seed, dtypes)
@@ -45,6 +58,8 @@ def judge(name: str, folder: Path, seed: int, dtypes: list[str]) -> dict[str, Ou
     if (folder / "error.txt").exists():
         outcomes["port"] = Outcome("NOT RECORDED", (folder / "error.txt").read_text().splitlines()[-1])
     for trace in sorted(folder.glob("*.safetensors")):
+        if is_unnamed:
+            _hide_names(trace)
         flags = ["--no-diagnosis", "--threads", 1, "--out", folder / f"report-{trace.stem}"]
         result = forked.run("run", "--model", folder / "model", "--trace", trace, *flags)
         said = ""

@@ -142,7 +142,7 @@ class _Pairer:
             yield given | {main: self._pool.values(piece)}, {main: piece.source}
 
     def _first_call(self) -> tuple[CallScript, _Walked] | None:
-        best: tuple[tuple[int, float], CallScript, _Walked, dict[str, Tensor], dict[str, str]] | None = None
+        best: tuple[tuple[int, float], _Untapped, _Walked, dict[str, Tensor], dict[str, str]] | None = None
         for given, sources in self._first_inputs():
             script = _Untapped(self._oracle, given)
             if not (walked := self._walk(script, 0, {}, None)) or not walked.walk.pairs:
@@ -150,7 +150,7 @@ class _Pairer:
             errors = [paired.match.error for paired in walked.walk.pairs.values()]
             score = walked.score(self._near)
             # A lone result that is far off may come of any input.
-            is_told = not sources or len(self._pool.integers) == 1
+            is_told = not sources or (len(self._pool.integers) == 1 and sources.keys() == {"input_ids"})
             if (score[0] or is_told or min(errors) < 0.5) and (best is None or score > best[0]):
                 best = score, script, walked, given, sources
             if walked.is_whole(self._near) and "attention_mask" not in sources:
