@@ -161,12 +161,12 @@ def test_a_hypothesis_that_raises_is_reported(parity, checkpoints, tmp_path, jud
 
 
 def break_one_activation():
-    def forward(self, x):
+    def relu(x):
         if x.ndim > 1:
             raise ArithmeticError("broken on purpose")
         return x.clamp(min=0)
 
-    nn.ReLU.forward = forward
+    nn.functional.relu = relu
 
 
 def long_prompt():

@@ -165,5 +165,5 @@ def test_every_gate_file_and_map_is_read(parity, stored, page):
             assert_refused(parity("gate", "--config", "shown.toml", "--partition", "1/999"), "would check nothing")
         elif tables.keys() & {"rename", "dtype"}:
             # The map is read before the model is looked for.
-            np.savez(stored / "x.npz", x=np.full(3, 0.1))
+            np.savez(stored / "x.npz", x=np.full(3, 0.1), ids=np.arange(3))
             assert_refused(parity("run", "--model", "./absent", "--trace", "x.npz", "--map", "shown.toml"), "./absent")

@@ -98,7 +98,9 @@ def judge(parity):
 
 def test_every_runtime_is_listed_here(parity):
     choices = re.search(r"possible values: ([^\]]*)", parity("run", "--port", "none").stderr)[1]
-    assert {*choices.split(", "), "trace"} == set(PORTS)
+    assert {*choices.split(", "), "trace"} == {*PORTS, "stablehlo"}, (
+        "a module takes no model, so test_stablehlo.py has it"
+    )
 
 
 @pytest.mark.parametrize("port", PORTS)

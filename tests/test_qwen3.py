@@ -138,7 +138,7 @@ def test_the_mixture_of_experts_is_judged_from_a_trace(parity, checkpoint, tmp_p
     transformers.AutoProcessor.from_pretrained(source).save_pretrained(saved)
     request = ("--image", PICTURES / "small.png", "--prompt", "Why?")
     assert parity("capture", "--model", saved, *request, "--out", "trace.safetensors").code == 0
-    result = parity("run", "--model", saved, "--trace", "trace.safetensors")
+    result = parity("run", "--model", saved, "--trace", "trace.safetensors", "--partial")
     assert_passes(result)
     assert "model.language_model.layers.1" in stages(result)
 
