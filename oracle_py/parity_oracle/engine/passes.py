@@ -93,6 +93,7 @@ class Pass:
         # The step under way, and what it started from. -1 is the preparation.
         self.step_index = -1
         self.step_start: dict[str, Any] = {}
+        self.cache_from: Callable[[Any], Any] = lambda left: left
         # The outputs of this step's tapped modules, less the tapped tensor: a replay need not run them.
         self.outlines: dict[tuple[str, int], tuple[Any, Tensor]] = {}
         self._taps: dict[tuple[str, int], list[Tap]] = {}
@@ -122,6 +123,7 @@ class Pass:
             self._taps.setdefault((tap.module, tap.call), []).append(tap)
         inputs = {name: self._as_input(name, value) for name, value in step.inputs.items()}
         self._cache, self._stamps, self._keeps_history = None, {}, step.keeps_history
+        self.cache_from = step.cache_from
         self._watch_cache(carried.get("cache"))
         self.script.oracle.states.write(carried.get("states", {}))
         for tap, reference in step.before:

@@ -112,7 +112,7 @@ class Replay(Pass):
     def _from_entry(self, entry: Entry) -> Tensor | None:
         def given(value: Any, name: str = "") -> Any:
             if self.caches.is_argument(name, value):
-                return self._cache_at_start()
+                return self.original.cache_from(self._cache_at_start())
             for path, table in entry.tables.items():
                 if value is table.output:
                     return called(path, table.args, table.kwargs)

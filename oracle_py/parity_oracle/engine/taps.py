@@ -80,6 +80,8 @@ class Step:
     before: list[tuple[Tap, Tensor]] = field(default_factory=list)
     after: list[tuple[Tap, Tensor]] = field(default_factory=list)
     carried: dict[str, Any] = field(default_factory=dict)
+    # What `call` makes of the last step's cache before the model gets it.
+    cache_from: Callable[[Any], Any] = lambda left: left
     # Whether sliding layers must hold every token.
     keeps_history: bool = False
 

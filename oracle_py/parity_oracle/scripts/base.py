@@ -34,6 +34,7 @@ class CallScript(ABC):
         encoded = {"features": dict(carried.get("features", {})), "encoded": carried.get("encoded")}
         call = partial(self.driver.call, index, carried.get("cache"), encoded)
         step = Step(self.arguments(index) | carried.get("arguments", {}), call, carried=encoded)
+        step.cache_from = partial(self.driver.cache_for, index)
         self.add_taps(step, index, is_truth)
         return step
 

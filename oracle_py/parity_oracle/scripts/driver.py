@@ -67,25 +67,31 @@ class Driver:
             given[name] = positions
         return given
 
+    def cache_for(self, index: int, left: Any) -> Any:
+        """What a call makes of the cache that the one before it has left."""
+        call, generation = self.calls[index], self._backend.generation
+        if not call.past:
+            goes_on = index + 1 < len(self.calls) and self.calls[index + 1].past
+            return generation.first_cache() if generation and goes_on else None
+        if left is None:
+            raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
+        if "beam_idx" in call.given:
+            left.reorder_cache(call.given["beam_idx"])
+        if call.dropped:
+            left.crop(-call.dropped)
+        return left
+
     def call(self, index: int, cache: Any, carried: dict[str, Any], given: dict[str, Any]) -> Any:
         """Calls the model on `given`. `carried` holds what earlier steps encoded, and takes what this one does."""
         backend, call = self._backend, self.calls[index]
         if backend.generation is None:
             return backend.call(given)
+        cache = self.cache_for(index, cache)
         if not call.past:
-            goes_on = index + 1 < len(self.calls) and self.calls[index + 1].past
-            cache = backend.generation.first_cache() if goes_on else None
             backend.generation.forget_positions()
-        elif cache is None:
-            raise InputError("the trace has later steps, but this model keeps no cache. Make one trace for each call.")
-        else:
-            if "beam_idx" in call.given:
-                cache.reorder_cache(call.given["beam_idx"])
-            if call.dropped:
-                cache.crop(-call.dropped)
-            # With no attention, nothing looks back at earlier tokens, and a model may not expect their mask.
-            if call.mask is not None and all(getattr(cache, "is_linear", [False])):
-                given = given | {f"{self._prefix}attention_mask": call.real_tokens().long()}
+        # With no attention, nothing looks back at earlier tokens, and a model may not expect their mask.
+        elif call.mask is not None and all(getattr(cache, "is_linear", [False])):
+            given = given | {f"{self._prefix}attention_mask": call.real_tokens().long()}
         if argument := backend.caches.argument:
             given, is_cached = given | {argument: cache}, bool(call.given.get("use_cache", True))
             # A model that takes it only among its other keywords may hand it on to an encoder, which refuses it.
