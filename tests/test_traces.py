@@ -355,4 +355,4 @@ def test_python_picks_another_environment(shared_checkpoint, tmp_path):
     for command in ([BINARY], [sys.executable, "-m", "parity"]):
         done = subprocess.run([*command, *words], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 3, done.stderr
-        assert f"{tmp_path}/empty/bin/python -m pip install 'torch>=" in done.stderr
+        assert f"{tmp_path}/empty/bin/python -m pip install 'msgspec>=" in done.stderr

@@ -52,7 +52,7 @@ def encode(reply: object) -> Encoded:
             return len(buffers) - 1
         if isinstance(value, torch.dtype):
             return next(name for name, dtype in _DTYPES.items() if dtype == value)
-        raise NotImplementedError(f"{type(value).__name__} cannot be sent")
+        raise TypeError(f"{type(value).__name__} cannot be sent")
 
     return Encoded(msgspec.json.encode(reply, enc_hook=plain).decode(), buffers)
 
