@@ -39,6 +39,13 @@ pub fn end_all() {
     }
 }
 
+/// Ends every process of the group that `leader` leads.
+pub fn kill_group(leader: u32) {
+    // SAFETY: `killpg` touches no memory. Callers name themselves, or a child that they have not yet
+    // waited for, so the id is still that process's.
+    unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
+}
+
 /// For a child that was killed, or that failed without a word.
 pub fn how_it_ended(status: ExitStatus) -> String {
     match status.signal() {

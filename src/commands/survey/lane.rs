@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::SurveyArgs;
+use super::args::SurveyArgs;
 use super::server::{Server, Setback};
 use super::worker::{self, Judged, Order};
 use crate::commands::gate::config::Job;

@@ -1,26 +1,23 @@
 //! `parity survey`: judges a runtime on a twin of each architecture, and writes a gate's folder.
 
+mod args;
 mod lane;
 mod runtimes;
 mod server;
 pub mod worker;
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 
-use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+pub use args::SurveyArgs;
 use lane::{Architecture, Lane};
-use runtimes::{SURVEYED, Surveyed};
 
 use super::gate::baseline::Baseline;
 use super::gate::config::{Config, Job};
 use super::gate::ledger::Ledger;
-use super::gate::parse_partition;
 use super::gate::part::Part;
-use super::options::positive_number;
 use crate::error::{Error, Result, refuse};
 use crate::files::{digest, folders};
 use crate::host;
@@ -32,46 +29,6 @@ use crate::report::{self, Progress, say, say_line};
 const MOST_LANES: usize = 4;
 /// Starting a lane takes about as long as this many rows.
 const ROWS_FOR_A_LANE: usize = 4;
-
-#[derive(Args, Debug)]
-pub struct SurveyArgs {
-    /// The runtime, as it is installed
-    #[arg(long, value_parser = surveyed_parser())]
-    port: &'static Surveyed,
-    /// A config's `model_type`; may be repeated [default: all that transformers and the runtime know]
-    #[arg(long = "architecture", value_name = "MODEL_TYPE")]
-    architectures: Vec<String>,
-    /// A checkpoint folder or a hub id to make a twin of; may be repeated
-    #[arg(long = "model", value_name = "MODEL")]
-    models: Vec<PathBuf>,
-    /// The Python that runs the runtime's converter [default: parity's own]
-    #[arg(long, value_name = "PYTHON")]
-    converter_python: Option<PathBuf>,
-    /// A parity.toml whose known breaches apply; its runs are left alone
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Run only the Kth of N parts, counting from 1
-    #[arg(long, value_parser = parse_partition, default_value = "1/1", value_name = "K/N")]
-    partition: (usize, usize),
-    /// An earlier survey's folder, to show what has changed since
-    #[arg(long, value_name = "DIR")]
-    baseline: Option<PathBuf>,
-    /// How long one twin may take to be made, converted or judged
-    #[arg(long, value_parser = positive_number(86_400), default_value_t = 300, value_name = "SECONDS")]
-    timeout: usize,
-    /// The twins' seed
-    #[arg(long, default_value_t = 0, value_name = "N")]
-    seed: u64,
-    /// The survey's folder, which must be new or empty [default: a new one under reports/]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-}
-
-fn surveyed_parser() -> impl TypedValueParser<Value = &'static Surveyed> {
-    let named =
-        |name: String| SURVEYED.into_iter().find(|each| each.runtime.name == name).unwrap_or(SURVEYED[0]);
-    PossibleValuesParser::new(SURVEYED.map(|each| each.runtime.name)).map(named)
-}
 
 /// Also gives the converter's name.
 fn originals(args: &SurveyArgs, lane: &mut Lane<'_>) -> Result<(Vec<Original>, String)> {

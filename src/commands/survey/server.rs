@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use crate::error::{Error, Result};
 use crate::files::folders;
+use crate::host::children::kill_group;
 
 /// Begins a reply's line. Libraries print to stdout too.
 pub const REPLY: &str = "parity-reply ";
@@ -58,13 +59,6 @@ struct Running {
     replies: Receiver<String>,
     log: PathBuf,
     _scratch: TempDir,
-}
-
-/// Ends every process of the group that `leader` leads.
-pub fn kill_group(leader: u32) {
-    // SAFETY: `killpg` touches no memory. Callers name themselves, or a child that they have not yet
-    // waited for, so the id is still that process's.
-    unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
 }
 
 impl Running {

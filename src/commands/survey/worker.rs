@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::server::{self, REPLY, Reply, Setback};
+use super::server::{REPLY, Reply, Setback};
 use crate::commands::gate::baseline::Baseline;
 use crate::commands::gate::config::Job;
 use crate::commands::gate::gate_run::GateRun;
@@ -72,7 +72,7 @@ pub fn run(args: &WorkerArgs) -> Result<()> {
     std::thread::spawn(move || {
         let _ = std::io::stdin().lock().lines().map_while(Result::ok).try_for_each(|line| sender.send(line));
         // The survey has ended, and no run may outlive it.
-        server::kill_group(std::process::id());
+        crate::host::children::kill_group(std::process::id());
     });
     for line in orders {
         let reply = match judge(&line, baseline.as_ref()) {
