@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .change import Change
 from .instrument import Forward, listening
-from .passes import Pass, TappedTensor
+from .passes import Pass, TappedTensor, arguments_by_key
 from .precision import Precision, cast_floats, computing_in, current, truth_for
 from .prefix import Ended
 from .session import Session
@@ -133,12 +133,18 @@ class Replay(Pass):
             reference = selected(called(entry.path, entry.args, entry.kwargs), self.failing.select)
             return None if reference is None else shown(self.failing, reference)
 
+    def _can_start_at(self, entry: Entry) -> bool:
+        """A state that the model has made within this step, as a bare list, cannot be made without it."""
+        given = arguments_by_key(entry.args, entry.kwargs).items()
+        has_bare_state = any(isinstance(value, list) and self.caches.is_argument(name, value) for name, value in given)
+        return not has_bare_state or self.original.step_start["cache"] is not None
+
     def reach(self, entry: Entry | None = None) -> Tensor | None:
         """With `entry`, only the stage's own module runs, on the arguments that it had."""
         with self.session.routing.replaying(), ExitStack() as stack:
             for patch in self.change.patches:
                 stack.enter_context(patch())
-            tensor = self._from_entry(entry) if entry else self._from_step_start()
+            tensor = self._from_entry(entry) if entry and self._can_start_at(entry) else self._from_step_start()
         return self.change.output(tensor) if self.change.output and tensor is not None else tensor
 
 
