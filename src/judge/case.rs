@@ -12,7 +12,7 @@ use super::{Judged, Settings, below_floor};
 use crate::error::{Error, Result};
 use crate::files::digest;
 use crate::plan::{
-    Answer, Breach, Choices, Event, Expectations, Expected, Flow, Halt, Holds, Plan, Port, Reference,
+    Answer, Breach, Choices, Event, Expectations, Expected, Flow, Halt, Holds, Part, Plan, Port, Reference,
     RequestId, StageId, StageOutput, StageReport, StageSink, Status,
 };
 use crate::tensor::Tensor;
@@ -46,6 +46,7 @@ pub struct CaseJudge<'a> {
     requests: Vec<RequestState<'a>>,
     /// The planned stages that have not arrived, each with those that it depends on.
     awaited: HashMap<StageId, Vec<StageId>>,
+    parts: HashMap<&'a StageId, &'a Part>,
     /// The stages that are wrong in themselves.
     failed: HashSet<StageId>,
     /// Of the stages of requests that are run again.
@@ -82,6 +83,7 @@ impl<'a> CaseJudge<'a> {
             settings,
             requests: (0..plan.requests.len()).map(open).collect::<Result<_>>()?,
             awaited: plan.stages().map(|stage| (stage.id.clone(), stage.depends.clone())).collect(),
+            parts: plan.stages().filter_map(|stage| Some((&stage.id, stage.part.as_ref()?))).collect(),
             failed: HashSet::new(),
             digests: HashMap::new(),
             choices: Tally::default(),
@@ -139,6 +141,8 @@ impl<'a> CaseJudge<'a> {
 
     fn hold(&mut self, output: &StageOutput<'_>, expected: &Expected) -> Result<()> {
         let (Some(keeper), name) = (&mut self.keeper, self.plan.name_of(&output.id)) else { return Ok(()) };
+        let whose = self.parts.get(&output.id).map(|part| format!("@{}.{}", part.request, part.positions[0]));
+        let name = name + &whose.unwrap_or_default();
         match output.reload.clone().zip(expected.reload.clone()) {
             Some((actual, reference)) => keeper.remember(&name, actual, reference),
             None => keeper.hold(&name, &output.tensor, &expected.truth)?,
@@ -253,7 +257,13 @@ impl<'a> CaseJudge<'a> {
                 self.settings.events,
             )?;
         }
-        self.steps.judge(&output.id, &mut assessment);
+        // Evidence adds up within a request, so that the others of a flat step do not dilute it.
+        let in_request =
+            |part: &&Part| output.id.holds.clone().in_step(part.positions[0]).of_request(part.request);
+        self.steps.judge(
+            self.parts.get(&output.id).map(in_request).as_ref().unwrap_or(&output.id),
+            &mut assessment,
+        );
         if self.settings.is_fast_path {
             self.ended.is_in_doubt |=
                 assessment.report.status != Status::Pass || assessment.is_near_a_limit();

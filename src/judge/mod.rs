@@ -14,6 +14,7 @@ mod fast_path;
 mod keeper;
 pub mod metrics;
 mod noise;
+mod parts;
 mod steps;
 pub mod tokens;
 mod verdict;
@@ -31,8 +32,7 @@ pub use verdict::{Shortfall, Waiver, outcome, shortfall};
 
 use crate::error::Result;
 use crate::plan::{
-    Breach, CaseReport, Event, Events, Expectations, Expected, Holds, Port, Reference, StageOutput,
-    Vocabulary,
+    Breach, Event, Events, Expectations, Expected, Holds, Port, Reference, StageOutput, Vocabulary,
 };
 use crate::tensor::Tensor;
 
@@ -92,8 +92,10 @@ impl<'a> Settings<'a> {
 /// The one judging loop: plans every case, and then judges each stage as the port hands it over.
 /// What it finds goes to `settings.events`; [`outcome`] makes a verdict of that.
 pub fn judge(port: &mut dyn Port, reference: &dyn Reference, settings: Settings<'_>) -> Result<()> {
-    let (plans, events) = (reference.plans()?, settings.events);
-    plans.iter().for_each(|plan| events.send(Event::Planned(CaseReport::planned(plan))));
+    let plans = reference.plans()?;
+    let events = &parts::Joined::new(&plans, settings.events);
+    let settings = Settings { events, ..settings };
+    plans.iter().for_each(|plan| events.send(Event::Planned(events.planned(plan))));
     events.send(Event::Coverage(coverage::of(&plans, None)));
 
     let (mut has_breach, mut exercised) = (false, Exercised::default());

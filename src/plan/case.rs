@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::request::Request;
-use super::{Holds, RequestId, RowLabels, StageId};
+use super::{Holds, Part, RequestId, RowLabels, StageId};
 use crate::files::digest;
 
 pub struct Case {
@@ -93,6 +93,10 @@ pub struct PlannedStage {
     pub depends: Vec<StageId>,
     /// The model's modules whose output reaches this stage before it reaches any other.
     pub modules: Vec<String>,
+    /// Set where it is only some rows of a trace's tensor.
+    pub part: Option<Part>,
+    /// The trace's tensor that must be added to the one of the stage's name.
+    pub addend: Option<String>,
 }
 
 /// What a request leaves open even if every one of its stages passes.
@@ -133,7 +137,7 @@ pub struct PictureLayout {
 impl PlannedStage {
     /// A stage that inherits nothing and answers for no module.
     pub fn alone(id: StageId) -> Self {
-        Self { id, depends: Vec::new(), modules: Vec::new() }
+        Self { id, depends: Vec::new(), modules: Vec::new(), part: None, addend: None }
     }
 }
 

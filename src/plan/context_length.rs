@@ -22,6 +22,19 @@ fn tokens_in(arguments: &Arguments<'_>) -> usize {
     arguments.iter().filter_map(length).max().unwrap_or(0)
 }
 
+/// Of a flat step. Its positions may be wrong, so its rows and stated prefixes count too.
+fn longest_request(arguments: &Arguments<'_>, requests: &Tensor, positions: &Tensor) -> usize {
+    let mut lengths = BTreeMap::new();
+    for (request, position) in
+        requests.to_f64().into_iter().zip(positions.to_f64()).filter(|row| row.0 >= 0.0)
+    {
+        let prefix = || arguments.get(&*format!("prefix_ids.{request}")).map_or(0, |ids| ids.len());
+        let length = lengths.entry(request as usize).or_insert_with(|| prefix().max(position as usize));
+        *length = length.saturating_add(1);
+    }
+    lengths.into_values().max().unwrap_or(0)
+}
+
 fn check(tokens: usize) -> Result<()> {
     if tokens > limits::CONTEXT_TOKENS {
         refuse!(
@@ -52,10 +65,12 @@ pub fn check_trace(inputs: &[(String, Tensor)]) -> Result<()> {
     let mut context = 0_usize;
     steps.values().try_for_each(|arguments| {
         let number = |name| arguments.get(name).filter(|one| one.len() == 1).map(|one| one.at(0) as usize);
+        if let Some((requests, positions)) = arguments.get("request").zip(arguments.get("position_ids")) {
+            return check(longest_request(arguments, requests, positions));
+        }
         let new = tokens_in(arguments);
-        // A flat step holds several requests, and a step that is longer than all before it may repeat them.
-        let may_start_anew =
-            number("use_cache") == Some(0) || arguments.contains_key("request") || new > context;
+        // A step that is longer than all before it may repeat them.
+        let may_start_anew = number("use_cache") == Some(0) || new > context;
         context =
             new.saturating_add(if may_start_anew { 0 } else { number("cache_length").unwrap_or(context) });
         check(context)

@@ -296,6 +296,11 @@ pub struct Breach {
     pub stage: String,
     /// Follows the stage's name: "is 410x its noise floor."
     pub message: String,
+    /// In a flat step: whose the first wrong row is, and its position in that request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<usize>,
     pub flat_index: Option<usize>,
     pub coordinates: Vec<usize>,
     pub actual: Option<Num>,

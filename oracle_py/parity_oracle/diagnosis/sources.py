@@ -17,6 +17,7 @@ from .hypotheses import (
     positions,
     preprocessing,
     qwen3,
+    requests,
     settings,
     sound,
     weights,
@@ -26,6 +27,7 @@ from .hypotheses import (
 KNOWN: list[Source] = [
     *adapters.HYPOTHESES,
     *pooling.HYPOTHESES,
+    *requests.HYPOTHESES,
     *layers.HYPOTHESES,
     *attention.HYPOTHESES,
     *masks.HYPOTHESES,

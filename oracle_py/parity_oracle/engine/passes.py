@@ -117,6 +117,7 @@ class Pass:
         step = self.script.step(index, carried, self.is_truth)
         if step is None:
             return None
+        carried = step.starts_from or carried
         self.step_index, self.step_start = index, {**carried, "cache": snapshot(self.caches, carried.get("cache"))}
         self._taps, self._cache_taps, self._calls, self.outlines = {}, dict(step.cache_taps), Counter(), {}
         for tap in step.taps:

@@ -84,6 +84,8 @@ class Step:
     cache_from: Callable[[Any], Any] = lambda left: left
     # Whether sliding layers must hold every token.
     keeps_history: bool = False
+    # Set where it does not start from what the step before has left.
+    starts_from: dict[str, Any] | None = None
 
 
 def _first_key(value: Any) -> Any:

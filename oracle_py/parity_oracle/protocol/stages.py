@@ -91,11 +91,25 @@ class TokenMargin:
 
 
 @dataclass
+class Part:
+    """One request's rows of a flat step's tensor. `src/plan/part.rs` explains the fields."""
+
+    request: int
+    step: int
+    shape: list[int]
+    axis: int
+    rows: list[int]
+    positions: list[int]
+
+
+@dataclass
 class PlannedStage:
     id: Stage
     depends: tuple[Stage, ...] = ()
     # The modules whose output reaches this stage before it reaches any other.
     modules: list[str] = field(default_factory=list)
+    part: Part | None = None
+    addend: str | None = None
 
 
 @dataclass

@@ -17,6 +17,8 @@ from ..protocol.tensors import read
 from ..protocol.wire import Endpoint
 from ..scripts import suite
 from ..scripts.capture import capture
+from ..scripts.flat.script import FlatScript
+from ..scripts.flat.steps import is_flat
 from ..scripts.names import Place, parse
 from ..scripts.trace import Dumped, TraceScript
 from .trace import Trace
@@ -54,6 +56,8 @@ class ModelOracle(Endpoint):
                 return {name: place.parameter for name, place in places.items() if place}
             case messages.Inputs(request):
                 return list(self._backend.processors.run(request).items())
+            case messages.PairByValue(tensors) if self._is_flat([name for name, _ in tensors]):
+                return None
             case messages.PairByValue(tensors, request, dtype):
                 self._prepare_for([name for name, _ in tensors])
                 return pair(self._oracle, dict(tensors), request, dtype)
@@ -93,8 +97,12 @@ class ModelOracle(Endpoint):
         ):
             self._oracle.load_addition()
 
+    def _is_flat(self, names: list[str]) -> bool:
+        return self._backend.has_tokens and is_flat(parse(names))
+
     def _read_trace(self, trace: messages.ReadTrace) -> Trace:
         self._prepare_for([name for name, _ in trace.tensors])
         dumped = Dumped(dict(trace.tensors), set(trace.trusted), set(trace.last_rows))
         mixed = MixedPrecision(dict(trace.module_dtypes), trace.cache_dtype, trace.roundings)
-        return Trace(TraceScript(self._oracle, dumped, trace.request), trace.dtype, trace.is_dtype_stated, mixed)
+        script = FlatScript if self._is_flat(list(dumped.tensors)) else TraceScript
+        return Trace(script(self._oracle, dumped, trace.request), trace.dtype, trace.is_dtype_stated, mixed)

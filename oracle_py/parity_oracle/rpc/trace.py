@@ -48,7 +48,7 @@ class Trace(Endpoint):
     def survey(self) -> Surveyed:
         found = self._planner.survey()
         self.stages = found.plan.stages
-        found.notes += self.script.backend.notes
+        found.notes += [*self.script.notes(), *self.script.backend.notes]
         if narrow := self._dtype_with_wide_residuals():
             self._dtype, self._narrow = narrow, {}
             found.notes.append(

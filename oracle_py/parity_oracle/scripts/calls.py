@@ -28,6 +28,8 @@ class Call:
     # How many tokens the cache holds as the call begins, and how many were just taken back from it.
     past: int = 0
     dropped: int = 0
+    # The call whose cache it goes on from, where that need not be the last one.
+    follows: int | None = None
     # `[batch, past + length]`, where there is padding.
     mask: Tensor | None = None
     # A mask that is more than padding, which the model gets as it is.

@@ -23,7 +23,9 @@ class Driver:
             self.add(call)
 
     def add(self, call: Call) -> None:
-        follow_cache(self._backend, self.calls[-1] if self.calls else Call(), call)
+        follow_cache(
+            self._backend, self.calls[-1 if call.follows is None else call.follows] if self.calls else Call(), call
+        )
         self.calls.append(call)
         self.media.add(len(self.calls) - 1)
         self.positions.add(len(self.calls) - 1)

@@ -175,7 +175,7 @@ def taken_on_trust(calls: list[Call], checked: set[tuple[int, str]]) -> list[str
             hides_nothing = name.endswith("attention_mask") and call.given[name].ndim == 2 and call.given[name].all()
             is_plain = hides_nothing or name in SWITCHES or (name in ABOUT_THE_CACHE and not call.given[name].any())
             if (step, name) not in checked and not is_plain:
-                names.append(f"step.*.{without_step(text)}" if step else text)
+                names.append(f"step.*.{without_step(text)}" if without_step(text) != text else text)
     return list(dict.fromkeys(names))
 
 

@@ -48,7 +48,8 @@ class Positions:
 
     def add(self, step: int) -> None:
         """Takes the next of the calls into account."""
-        self._passages.append(self._passages[-1] if self._calls[step].past else [])
+        call = self._calls[step]
+        self._passages.append(self._passages[-1 if call.follows is None else call.follows] if call.past else [])
         self._passages[-1].append(step)
 
     def of_a_prompt(self) -> Tensor:

@@ -1,7 +1,8 @@
 """The script of a trace: its forward calls, with a tap at each of its tensors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -14,13 +15,14 @@ from ..engine.precision import is_rotary
 from ..engine.taps import Step, Tap, View
 from ..protocol.errors import InputError
 from ..protocol.request import Request
-from ..protocol.stages import CROSS_PREFIX, Role, Stage, TokenMargin, has_token_rows
+from ..protocol.stages import CROSS_PREFIX, Part, Role, Stage, TokenMargin, has_token_rows
 from ..protocol.tensors import HeldTensor, read
 from . import inputs
 from .base import CallScript
 from .calls import ABOUT_THE_CACHE, Call, as_argument
 from .continuity import forgotten_caches
 from .driver import Driver
+from .held import Sum
 from .names import Name, Place, parse
 from .tokens import Choices
 from .views import CacheRows, LastRows, Logits, Padded
@@ -46,19 +48,18 @@ class Dumped:
 
 
 class TraceScript(CallScript):
+    calls: list[Call]
+
     def __init__(self, oracle: InstrumentedModel, dumped: Dumped, request: Request | None = None) -> None:
         super().__init__(oracle, request)
         self.dumped = dumped
         names = parse(list(dumped.tensors), self.backend.path_prefix)
-        self.calls = [Call() for _ in range(max(name.step for name in names) + 1)]
-        # By step, the tensors that the model computes.
-        self.names: list[dict[Place, Name]] = [{} for _ in self.calls]
+        # The names of tensors that are only part of a module's output, each with that of the other part.
+        self.addends: dict[str, str] = {}
         self._token_names = sorted(
             (name for name in names if name.place.role == Role.TOKENS), key=lambda name: name.step
         )
-        for name in names:
-            self._file(name)
-        self._refuse_missing_inputs()
+        self._lay_out(names)
         # The survey fills in the first. It sets the second if the model does not run on the inputs.
         self.streams: dict[Place, Stream] = {}
         self.refusal: InputError | None = None
@@ -70,6 +71,48 @@ class TraceScript(CallScript):
         has_states = any(place.role == Role.STATE for places in self.names for place in places)
         self._keeps_history = has_states or any(call.dropped for call in self.calls)
         self._check_inputs()
+
+    def _lay_out(self, names: list[Name]) -> None:
+        self.calls = [Call() for _ in range(max(name.step for name in names) + 1)]
+        # By step, the tensors that the model computes.
+        self.names: list[dict[Place, Name]] = [{} for _ in self.calls]
+        for name in names:
+            self._file(name)
+        self._refuse_missing_inputs()
+
+    def held(self, step: int, text: str) -> HeldTensor:
+        """The port's tensor for the stage of that name."""
+        tensor, addend = self.dumped.tensors[text], self.addends.get(text)
+        return tensor if addend is None else Sum(tensor, self.dumped.tensors[addend])
+
+    def part(self, step: int, text: str) -> Part | None:
+        """Set where a stage is only some rows of the trace's tensor."""
+        return None
+
+    def calls_for_steps(self) -> list[int]:
+        """The call that stands for each step of the trace."""
+        return list(range(len(self.calls)))
+
+    def chunks(self) -> set[int]:
+        """The calls that need not reach the output, as the chunks of a prompt that a later step goes on from."""
+        pairs = enumerate(itertools.pairwise(self.calls))
+        return {step for step, (call, after) in pairs if call.length > 1 and after.past > 0}
+
+    def unstated(self) -> list[str]:
+        """The inputs that the trace lacks, and that were taken from its values."""
+        return []
+
+    def notes(self) -> list[str]:
+        return []
+
+    def add_up(self, second: Place) -> None:
+        """For a module that returns one tensor. An engine returns two, and leaves their sum to the next norm."""
+        for names in self.names:
+            pair = [names[place].text for place in (replace(second, select="output"), second) if place in names]
+            tensors = [self.dumped.tensors[text] for text in pair]
+            if len(pair) == 2 and tensors[0].shape == tensors[1].shape and all("float" in one.dtype for one in tensors):
+                self.addends[pair[0]] = pair[1]
+                del names[second]
 
     def _file(self, name: Name) -> None:
         if name.place.role == Role.INPUT:
@@ -106,11 +149,11 @@ class TraceScript(CallScript):
             if self._is_logits(name.place)
         }
         logits: dict[int, Callable[[], Tensor]] = {
-            step: partial(read, self.dumped.tensors[name]) for step, name in self.logits_names.items()
+            step: partial(read, self.held(step, name)) for step, name in self.logits_names.items()
         }
         self.choices = self._choices(logits) if self._token_names else None
         fed_back = self.choices.fed_back() if self.choices else {}
-        checks = forgotten_caches(self.backend, self.calls, logits, fed_back)
+        checks = self._lost_caches(logits, fed_back)
         for place, check in self.requested.checks.items() if self.requested else ():
             checks.setdefault(place, check)
         for step, (given, chosen) in fed_back.items():
@@ -125,6 +168,9 @@ class TraceScript(CallScript):
         # The oracle keeps its own of a derived input, so all that follows a wrong one inherits the fault.
         wrong = (place for place, check in derived.items() if not check.is_equal())
         self._first_wrong = next(wrong, None)
+
+    def _lost_caches(self, logits: dict[int, Callable[[], Tensor]], fed_back: Container[int]) -> inputs.Checks:
+        return forgotten_caches(self.backend, self.calls, logits, fed_back)
 
     def _choices(self, logits: dict[int, Callable[[], Tensor]]) -> Choices:
         parts = [read(self.dumped.tensors[name.text]).long() for name in self._token_names]
@@ -157,7 +203,7 @@ class TraceScript(CallScript):
         for argument, check in self.checks[step].items():
             # A port may hold its pixels in its own dtype, whatever it dumps them in.
             tap = Tap(self.input_stage(step, argument), "", substitute=False, dtype=_stored_narrow(check.given))
-            stored = tuple(self.dumped.tensors[tap.stage.name].shape)
+            stored = tuple(self.held(step, tap.stage.name).shape)
             expected = check.expected if is_truth or check.baseline is None else check.baseline
             stages.append((tap, expected.reshape(stored) if expected.shape == check.given.shape else expected))
         return stages

@@ -107,3 +107,46 @@ class CacheRows(Padded):
         padding = torch.ones(len(reference), room, dtype=torch.bool)
         padding[:, :held] = self.mask[:, -held:] == 0 if has_mask and self.mask is not None else False
         return padding[:, None].expand(-1, reference.shape[1], -1)
+
+
+@dataclass
+class ChosenRows(View):
+    """Those of one sequence's `length` tokens that are at `places`."""
+
+    length: int
+    places: list[int]
+
+    def _by_token(self, reference: Tensor) -> Tensor | None:
+        """None if every row is chosen, or if the tensor has none for each token."""
+        rows = reference[0] if reference.shape[:2] == (1, self.length) else reference
+        return rows if len(self.places) < self.length and rows.shape[:1] == (self.length,) else None
+
+    def show(self, reference: Tensor) -> Tensor:
+        rows = self._by_token(reference)
+        return reference if rows is None else rows[self.places]
+
+    def restore(self, reference: Tensor, port: Tensor) -> Tensor:
+        rows = self._by_token(reference)
+        if rows is not None:
+            port = rows.index_put((torch.tensor(self.places),), port.reshape(-1, *rows.shape[1:]))
+        return port.reshape(reference.shape)
+
+
+@dataclass
+class NewestCacheRows(View):
+    """The same, of the tokens that one sequence has just cached. Each row has its heads apart or side by side."""
+
+    port_shape: tuple[int, ...]
+    length: int
+    places: list[int]
+
+    def _indexes(self, reference: Tensor) -> Tensor:
+        return torch.tensor(self.places) + reference.shape[2] - self.length
+
+    def show(self, reference: Tensor) -> Tensor:
+        rows = reference[0, :, self._indexes(reference)].transpose(0, 1)
+        return rows.flatten(1) if len(self.port_shape) == 2 else rows
+
+    def restore(self, reference: Tensor, port: Tensor) -> Tensor:
+        rows = port.reshape(len(self.places), reference.shape[1], -1).transpose(0, 1)[None]
+        return reference.index_copy(2, self._indexes(reference), rows)

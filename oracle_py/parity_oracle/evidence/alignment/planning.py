@@ -1,9 +1,8 @@
 """A trace's plan: its stages in the model's order, and what they leave open."""
 
-import itertools
 import textwrap
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -153,18 +152,24 @@ class Planner:
                     name = names[reached.place]
                     stages.append(PlannedStage(script.stage(name), script.depends(name, tables), reached.modules))
         stages += [PlannedStage(tap.stage) for tap, _ in script.token_stages()]
-        return stages + self._never_given()
+        return self._with_sources(stages) + self._never_given()
+
+    def _with_sources(self, stages: list[PlannedStage]) -> list[PlannedStage]:
+        """Says how each is made of the trace's tensors."""
+        script = self._script
+        return [
+            replace(stage, part=script.part(stage.id.step, stage.id.name), addend=script.addends.get(stage.id.name))
+            for stage in stages
+        ]
 
     def _whole_steps(self) -> list[int]:
-        """The steps that must reach the output: all but the chunks of a prompt that a later step goes on from."""
-        calls = self._script.calls
-        is_chunk = [call.length > 1 and after.past > 0 for call, after in itertools.pairwise(calls)]
-        return [step for step in range(len(self.steps)) if not (step < len(is_chunk) and is_chunk[step])]
+        """The steps that must reach the output."""
+        return sorted(set(range(len(self.steps))) - self._script.chunks())
 
     def _never_given(self) -> list[PlannedStage]:
         """What a step lacks of what the others have. That is where a port died, so nothing excuses it."""
         script, steps, whole = self._script, self.steps, self._whole_steps()
-        with_outputs = [step for step in range(len(steps)) if script.names[step]]
+        with_outputs = [step for step in script.calls_for_steps() if script.names[step]]
         counts = Counter(place for step in with_outputs for place in script.names[step])
         spelt = {place: without_step(name.text) for names in script.names for place, name in names.items()}
         furthest = min(with_outputs, key=lambda step: len(steps[step].unreached), default=0)
@@ -190,7 +195,7 @@ class Planner:
         script = self._script
         checked = [script.input_stage(0, argument) for argument in script.checks[0]]
         traced = [script.stage(name) for names in script.names for name in names.values()]
-        return [PlannedStage(stage) for stage in (*checked, *traced)]
+        return self._with_sources([PlannedStage(stage) for stage in (*checked, *traced)])
 
     def _gaps(self) -> Gaps:
         script, backend = self._script, self._script.backend
@@ -198,14 +203,18 @@ class Planner:
         pictures = len(request.pictures) if request else max(picture_count(call.given) for call in script.calls)
         # Any of the likely tokens is right then, which says little of the port's sampler.
         sampled = ["tokens"] if script.choices and script.choices.are_sampled else []
-        uncovered = [path for step in self._distinct_steps() for path in step.uncovered]
+        traced = [self.steps[call] for call in script.calls_for_steps()] if self.steps else []
+        uncovered = [path for step in traced for path in step.uncovered]
+        can_decode = backend.caches.argument is not None and backend.can_generate
+        is_cache_idle = can_decode and len(script.calls) > 1 and not any(call.past for call in script.calls)
         return Gaps(
             uncovered=list(dict.fromkeys(uncovered + (backend.addition.paths if backend.addition else []))),
-            trusted=inputs.taken_on_trust(script.calls, script.checked_inputs()) + sampled,
+            trusted=inputs.taken_on_trust(script.calls, script.checked_inputs()) + script.unstated() + sampled,
             missing_outputs=self._missing_outputs(),
             unexercised_config=unexercised(backend.config, tokens),
-            unexercised=too_few_pictures(backend.config, pictures),
-            can_decode=backend.caches.argument is not None and backend.can_generate,
+            unexercised=too_few_pictures(backend.config, pictures)
+            + ["the cache (no step goes on from one)"] * is_cache_idle,
+            can_decode=can_decode,
         )
 
     def _about_inputs(self, found: Surveyed) -> Surveyed:

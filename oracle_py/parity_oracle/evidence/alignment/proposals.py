@@ -88,7 +88,7 @@ class Proposals:
             names = self._script.names[step].values()
             unknown = [name for name in names if name.place.module not in self._script.oracle.modules]
             self._unknown = {
-                step: {without_step(name.text): read(self._script.dumped.tensors[name.text]) for name in unknown}
+                step: {without_step(name.text): read(self._script.held(step, name.text)) for name in unknown}
             }
         return self._unknown[step]
 
@@ -105,7 +105,7 @@ class Proposals:
 
     def try_layouts(self, name: Name, reference: Tensor) -> None:
         """Sees whether a tensor that does not fit as it is would fit under one rule."""
-        offered, bare = self._script.dumped.tensors[name.text], without_step(name.text)
+        offered, bare = self._script.held(name.step, name.text), without_step(name.text)
         has_shape = torch.Size(offered.shape).numel() == reference.numel()
         is_key = name.place.role == Role.STATE and name.place.select == "keys"
         if not reference.is_floating_point() or (has_shape and not is_key):

@@ -140,7 +140,9 @@ class SurveyPass(Pass):
         is_cached, is_encoded = mark.sources & CACHED_TOKENS, mark.sources & ENCODER_TOKENS
         self.trace.streams[place] = Stream.CACHED if is_cached else Stream.ENCODER if is_encoded else Stream.NEITHER
         if place != EMBEDDINGS:
-            self._all_fit &= torch.Size(self.trace.dumped.tensors[tap.stage.name].shape).numel() == offer.tensor.numel()
+            self._all_fit &= (
+                torch.Size(self.trace.held(self.step_index, tap.stage.name).shape).numel() == offer.tensor.numel()
+            )
             self.proposals.try_layouts(self.trace.names[self.step_index][place], offer.tensor)
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,6 +153,9 @@ class SurveyPass(Pass):
             # Only the first output is ever traced by default, but any may carry the module's work onwards.
             for tensor in tensors_in(output):
                 self._flow.set_mark(tensor, self._flow.mark_of(tensor) | reference)
+        second = Place(Role.MODULE, "1", *call)
+        if second in self.trace.names[self.step_index] and selected(output, "1") is None:
+            self.trace.add_up(second)
         if call[0]:
             self.proposals.try_names(self.step_index, call, selected(output, "output"))
         return output

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...protocol.row_labels import RowLabels
 from ...protocol.stages import Role
+from ...scripts.flat.script import FlatScript
 from ...scripts.trace import TraceScript
 from .pictures import Traced, rebuild
 
@@ -38,7 +39,9 @@ def _tokens(script: TraceScript) -> list[list[str]]:
 
 
 def describe(script: TraceScript) -> RowLabels | None:
-    """Of the trace's first call."""
+    """Of the trace's first call, unless that is only a part of its step."""
+    if isinstance(script, FlatScript):
+        return None
     traced = [
         Traced(name.text, place.module, place.select, list(script.dumped.tensors[name.text].shape))
         for place, name in script.names[0].items()

@@ -60,7 +60,7 @@ class Worker:
 
     def _advance(self) -> Arrival | None:
         assert self._session
-        given = self._trace.script.dumped.tensors.get(self._last.stage.name) if self._last else None
+        given = self._trace.script.held(self._last.stage.step, self._last.stage.name) if self._last else None
         if self._last and given and torch.Size(given.shape).numel() == self._last.truth.numel():
             self._session.supply(read(given).reshape(self._last.truth.shape))
         self._last, self._place = self._session.advance(), self._place + 1

@@ -1,0 +1,1 @@
+"""A serving engine's trace, whose steps hold rows of several requests."""
