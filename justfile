@@ -74,6 +74,10 @@ _llama-cpp-if-possible:
 qualify-runtimes *arguments: build _llama-cpp-if-possible
     PYTHONPATH=python:python/recorder:tools python -m runtimes "$@"
 
+# Judge servers from outside: stand-ins, honest and faulty, and llama-server with SmolLM2; --only PART picks a part
+qualify-servers *arguments: build _llama-cpp-if-possible
+    PYTHONPATH=python:tools python -m servers "$@"
+
 # How near honest runs come to the contract's limits; --seeds FIRST COUNT picks the seeds
 calibrate *arguments: build
     PYTHONPATH=python python tools/calibrate.py "$@"

@@ -29,6 +29,8 @@ pub const REQUEST_MESSAGES: usize = 4096;
 pub const REQUEST_PARTS: usize = 4096;
 /// The JSON of one option that the server reads. A key that it ignores has no limit of its own.
 pub const REQUEST_OPTION_BYTES: usize = 64 << 10;
+/// One reply of a server that is judged.
+pub const REPLY_BYTES: usize = 32 << 20;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_BYTES: usize = 256;
 pub const TOP_LOGPROBS: usize = 20;

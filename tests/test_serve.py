@@ -199,3 +199,10 @@ def test_only_a_whole_sound_run_qualifies_and_any_change_voids_it(parity, checkp
     assert generate().code == 0
     edit_weights(folder, lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2})
     assert_refused(generate(), "no passing run")
+
+
+def test_it_passes_when_it_is_judged_from_outside(parity):
+    with contextlib.closing(Server(*shallow("llama"), "--unqualified", "--context", 128)) as server:
+        result = parity("run", *shallow("llama"), "--port", "openai", "--url", server.url, "--dtype", "f32")
+    assert_passes(result)
+    assert result.report["provenance"]["port"]["bits"] == 32

@@ -104,7 +104,7 @@ impl Diagnosis<'_> {
     }
 
     /// The reference searches, and the contract decides which of its finalists hold.
-    fn find_cause(&self, inquiry: &dyn Inquiry, judged: &Judged<'_>, breach: &mut Breach) -> Result<()> {
+    pub fn find_cause(&self, inquiry: &dyn Inquiry, judged: &Judged<'_>, breach: &mut Breach) -> Result<()> {
         let finalists = loop {
             let searched = inquiry.search(self.seconds.unwrap_or(USUAL_SECONDS).into(), CONTRACT.shares)?;
             breach.hypotheses_tried = searched.tried;

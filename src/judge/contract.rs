@@ -3,6 +3,7 @@
 //!
 //! Changing anything here changes [`VERSION`]; a test holds each version to its limits.
 
+use crate::plan::served::ServerLimits;
 use crate::plan::weights::WeightLimits;
 use crate::plan::{CauseLimits, EndToEndLimits, NoiseModel, ProbeSchedule};
 use crate::plan::{ChoiceLimits, Expected, ShareLimits, Tolerance};
@@ -71,6 +72,7 @@ pub struct Contract {
     spare_flips: usize,
     pub shares: ShareLimits,
     pub operations: OperationLimits,
+    pub server: ServerLimits,
     /// For `compare`, which has no floor: f64, f32, f16 and bf16.
     fixed: [f64; 4],
 }
@@ -109,6 +111,17 @@ pub const CONTRACT: Contract = Contract {
         disturbance: 6.0,
         disturbed_runs: 16,
         most_near_ties: 0.25,
+    },
+    server: ServerLimits {
+        theta: 0.1,
+        least_gain_f16: 0.005,
+        least_ruled_out: 0.5,
+        least_noise: 0.02,
+        lowest_logprob: -80.0,
+        spelling_lead: 4.0,
+        router_tie: 4.0,
+        format_reach: 2.5,
+        least_bits: 8,
     },
     fixed: [1e-9, 1e-4, 4e-3, 2e-2],
 };

@@ -17,6 +17,7 @@ pub mod request;
 mod results;
 mod roundings;
 mod row_labels;
+pub mod served;
 mod stage;
 pub mod weights;
 

@@ -66,6 +66,17 @@ pub enum PortFacts {
         flags: Vec<String>,
         versions: Versions,
     },
+    Server {
+        name: &'static str,
+        url: String,
+        model: String,
+        owner: Option<String>,
+        /// What its precision really is, where that could be told.
+        bits: Option<u32>,
+        arithmetic: Option<super::served::Arithmetic>,
+        /// Their format, where they are quantised.
+        weights: Option<String>,
+    },
     Trace {
         name: &'static str,
         module_dtypes: BTreeMap<String, DType>,

@@ -4,6 +4,7 @@
 pub mod adapter;
 pub mod dump;
 pub mod iree;
+pub mod openai;
 pub mod recorded;
 pub mod stablehlo;
 pub mod trace;
@@ -28,7 +29,7 @@ pub struct Runtime {
 }
 
 /// The first is the default. [`trace::RUNTIME`] is chosen by `--trace`.
-pub const RUNTIMES: [&Runtime; 7] = [
+pub const RUNTIMES: [&Runtime; 8] = [
     &iree::RUNTIME,
     &adapter::mlx::RUNTIME,
     &adapter::mlx_lm::RUNTIME,
@@ -36,6 +37,7 @@ pub const RUNTIMES: [&Runtime; 7] = [
     &adapter::onnx::RUNTIME,
     &adapter::mlxcel::RUNTIME,
     &stablehlo::RUNTIME,
+    &openai::RUNTIME,
 ];
 
 /// What the user asked of a runtime. One that has no use for a setting refuses it.

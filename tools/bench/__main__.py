@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, gates, narrow_cpu, operations, oracle, runs
+from . import checks, comparers, engine, gates, narrow_cpu, operations, oracle, runs, servers
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -16,7 +16,8 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "gate", "operations", "port-on-avx2", "SmolVLM", *oracle.PARTS, *FULL_SIZE]
+PARTS = ["compare", "check", "fixture", "gate", "operations", "port-on-avx2", "server", "SmolVLM"]
+PARTS += [*oracle.PARTS, *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
@@ -32,6 +33,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from operations.rows(folder)
     elif part == "port-on-avx2":
         yield from narrow_cpu.rows(folder)
+    elif part == "server":
+        yield from servers.rows(folder)
     elif part == "SmolVLM":
         yield from engine.beside_hugging_face(part, "HuggingFaceTB/SmolVLM-256M-Instruct", 32, folder)
     elif part in oracle.PARTS:

@@ -98,16 +98,19 @@ def spans_blocks_in_16_bits(session: Session, blocks: list[str]) -> bool:
     return len(blocks) > 1 and session.offers["baseline"].dtype.itemsize == 2
 
 
-def suspect_blocks(context: StageContext, limits: Limits) -> list[str]:
-    """The blocks of a failing stage along whose faults its error lies most."""
-    blocks, truth = blocks_among(context.session, context.span), offered(context.session.offers["truth"])
-    if not spans_blocks_in_16_bits(context.session, blocks):
-        return []
+def suspect_faults(context: StageContext, blocks: list[str], limits: Limits) -> list[Fault]:
+    """The faults of these blocks, by how much of a failing stage's error lies along each."""
     metric = context.metric(limits.noise, OutputMetric)
-    error = metric.between(metric.port, truth)
+    error = metric.between(metric.port, offered(context.session.offers["truth"]))
     gradients = Gradients(context.session, blocks, metric.weighed)
     looks = first_looks(gradients, metric, error, limits.end_to_end.noise_passes, context.step)
-    faults = _strongest_first({fault: look.share(metric) for fault, look in looks.items()})
+    return _strongest_first({fault: look.share(metric) for fault, look in looks.items()})
+
+
+def suspect_blocks(context: StageContext, limits: Limits) -> list[str]:
+    """The blocks of a failing stage along whose faults its error lies most."""
+    blocks = blocks_among(context.session, context.span)
+    faults = suspect_faults(context, blocks, limits) if spans_blocks_in_16_bits(context.session, blocks) else []
     return list(dict.fromkeys(fault.block for fault in faults))[:SUSPECT_BLOCKS]
 
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -88,14 +87,17 @@ def _error_of_f16_sums(query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
     scores = query.float() @ key.mT * scale
     scores = (scores if mask is None else scores + mask).clamp(min=-1e30)
     peaks = scores.cummax(-1).values
-    weights = (scores - peaks).exp().numpy()
-    decays = (torch.cat([peaks[..., :1], peaks[..., :-1]], -1) - peaks).exp().numpy()
-    total, values = np.zeros((*query.shape[:-1], value.shape[-1]), np.float16), value.numpy()
-    for at in range(key.shape[-2]):
-        total = (total * decays[..., at, None]).astype(np.float16)
-        total = (total + weights[..., at, None] * values[:, :, None, at]).astype(np.float16)
+    weights = (scores - peaks).exp()
+    decays = (torch.cat([peaks[..., :1], peaks[..., :-1]], -1) - peaks).exp()
+    total = value.new_zeros(*query.shape[:-1], value.shape[-1])
+    half = total.half()
+    for decay, weight, row in zip(
+        decays[..., None].unbind(3), weights[..., None].unbind(3), value.unbind(2), strict=True
+    ):
+        total.copy_(half.copy_(total.mul_(decay)))
+        total.copy_(half.copy_(total.addcmul_(weight, row[:, :, None])))
     exact = (scores - peaks[..., -1:]).exp()
-    return (torch.from_numpy(total).float() - exact @ value) / exact.sum(-1, keepdim=True)
+    return (total - exact @ value) / exact.sum(-1, keepdim=True)
 
 
 def felt_in(roundings: Roundings, path: str, module: nn.Module) -> list[str]:
@@ -116,7 +118,7 @@ def attend(roundings: Roundings, function: Callable[..., Any], args: tuple[Any, 
     output, *rest = function(args[0], query, key, value, *args[4:], **kwargs)
     # This stands for the rounding of the probabilities.
     output = rounded(output, roundings.attention)
-    rows = query.shape[2] % FLASH_BATCH
+    rows = min(roundings.decoded_rows, query.shape[2], FLASH_TILE - 1) or query.shape[2] % FLASH_BATCH
     if roundings.attention == "flash_f16" and 0 < rows < FLASH_TILE:
         mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
         mask = None if mask is None else mask[:, :, -rows:, : key.shape[2]]

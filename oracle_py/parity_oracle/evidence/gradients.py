@@ -177,6 +177,8 @@ class Gradients:
         self._weights = run.weights
         self.stage, self.span = stage.detach(), list(run.ran)
         self.branches = _branches(self._measured.grad_fn, run.gains)
+        # The replay refers to itself, so it would hold the whole graph until a collection.
+        run.gains.clear()
 
     def products(self, tensor: Tensor) -> dict[Fault, Tensor]:
         """For each fault, the tensor's product with its direction in each token."""

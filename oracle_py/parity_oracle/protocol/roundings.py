@@ -14,6 +14,9 @@ class Roundings:
     attention: str | None = None
     weights: str | None = None
 
+    # How many of a call's last rows the port computed as decode steps.
+    decoded_rows: int = 0
+
     def __post_init__(self) -> None:
         self._found: dict[str, str | None] = {}
 

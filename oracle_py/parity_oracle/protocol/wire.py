@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from . import served  # noqa: F401  Its messages must be known before `_ANY_MESSAGE` is made.
 from .messages import Message
 from .request import File
 from .tensors import HeldTensor, read

@@ -10,7 +10,7 @@ from ..engine.instrument import InstrumentedModel
 from ..engine.passes import MixedPrecision
 from ..engine.structure import is_within
 from ..evidence.pairing.steps import pair
-from ..protocol import messages
+from ..protocol import messages, served
 from ..protocol.errors import MissingError
 from ..protocol.stages import Role
 from ..protocol.tensors import read
@@ -21,6 +21,7 @@ from ..scripts.flat.script import FlatScript
 from ..scripts.flat.steps import is_flat
 from ..scripts.names import Place, parse
 from ..scripts.trace import Dumped, TraceScript
+from .served import ServerOracle
 from .trace import Trace
 
 
@@ -61,6 +62,8 @@ class ModelOracle(Endpoint):
             case messages.PairByValue(tensors, request, dtype):
                 self._prepare_for([name for name, _ in tensors])
                 return pair(self._oracle, dict(tensors), request, dtype)
+            case served.OpenServer():
+                return ServerOracle(self._oracle, message)
             case messages.ReadTrace():
                 return self._read_trace(message)
             case messages.Capture(request, dtype, new_tokens):

@@ -60,6 +60,8 @@ pub struct RunArgs {
     pub adapter: adapter::Options,
     #[command(flatten)]
     pub module: stablehlo::Options,
+    #[command(flatten)]
+    pub server: crate::ports::openai::Options,
     /// Keep each graph that a built-in port runs, with its inputs, for --port stablehlo
     #[arg(long)]
     pub keep_graphs: bool,

@@ -6,6 +6,7 @@ mod dispatch;
 mod guide;
 mod reference;
 mod reproducer_weights;
+mod served;
 mod stablehlo;
 
 use std::cell::Cell;

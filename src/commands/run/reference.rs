@@ -1,7 +1,8 @@
 //! Opens the reference that fits a port's names and the flags.
 
-use super::Run;
+use super::{Run, RunArgs};
 use crate::commands::golden;
+use crate::commands::lock::Pin;
 use crate::error::{Result, refuse};
 use crate::host::python::Versions;
 use crate::plan::provenance::Provenance;
@@ -93,17 +94,7 @@ impl Run<'_> {
     }
 
     pub(super) fn start_python(&self) -> Result<&'static Versions> {
-        self.reporter.send(Event::Activity("importing torch and transformers".into()));
-        let interpreter = Interpreter::get()?;
-        let device = self.args.oracle_device.as_deref().unwrap_or("cpu");
-        interpreter.use_device(device)?;
-        if device != "cpu" {
-            self.reporter.send(Event::Note(format!("the oracle's products ran on {device}, with TF32 off")));
-        }
-        let versions = &interpreter.versions;
-        self.pin.map(|pin| pin.check_oracle(versions)).transpose()?;
-        self.reporter.send(Event::Activity("loading the oracle".into()));
-        Ok(versions)
+        start_python(self.args, self.pin, self.reporter)
     }
 
     fn describe_oracle(&self, origin: &str, versions: &Versions) {
@@ -115,4 +106,22 @@ impl Run<'_> {
             self.reporter.send(Event::Note(note.into()));
         }
     }
+}
+
+pub(super) fn start_python(
+    args: &RunArgs,
+    pin: Option<&Pin>,
+    reporter: &dyn Events,
+) -> Result<&'static Versions> {
+    reporter.send(Event::Activity("importing torch and transformers".into()));
+    let interpreter = Interpreter::get()?;
+    let device = args.oracle_device.as_deref().unwrap_or("cpu");
+    interpreter.use_device(device)?;
+    if device != "cpu" {
+        reporter.send(Event::Note(format!("the oracle's products ran on {device}, with TF32 off")));
+    }
+    let versions = &interpreter.versions;
+    pin.map(|pin| pin.check_oracle(versions)).transpose()?;
+    reporter.send(Event::Activity("loading the oracle".into()));
+    Ok(versions)
 }

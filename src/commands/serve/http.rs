@@ -111,7 +111,8 @@ pub async fn listen(service: Service, address: SocketAddr) -> Result<()> {
 }
 
 fn describe_model(service: &Service) -> Value {
-    json!({"id": service.name, "object": "model", "created": 0, "owned_by": "parity"})
+    let context = service.guard.context;
+    json!({"id": service.name, "object": "model", "created": 0, "owned_by": "parity", "max_model_len": context})
 }
 
 async fn models(State(service): State<Arc<Service>>) -> Json<Value> {

@@ -22,6 +22,7 @@ macro_rules! answered_by {
         })*
     };
 }
+pub(super) use answered_by;
 
 answered_by! {
     Start => Versions;
@@ -63,6 +64,7 @@ macro_rules! opens_endpoint {
         })*
     };
 }
+pub(super) use opens_endpoint;
 
 opens_endpoint! {
     LoadFamily;

@@ -8,6 +8,7 @@ mod loaded;
 mod lockstep;
 mod messages;
 mod model;
+mod served;
 mod traced;
 
 pub use cluster::Cluster;
@@ -15,4 +16,5 @@ pub use family::FamilyOracle;
 pub use interpreter::Interpreter;
 pub use messages::Passes;
 pub use model::ModelOracle;
+pub use served::{Demand, Replies, ServedCase, ServerOracle, WeightFormat};
 pub use traced::TraceOracle;

@@ -15,7 +15,7 @@ use crate::plan::request::Request;
 use crate::plan::{Pairing, TracedCase, context_length};
 use crate::tensor::{DType, Tensor};
 
-pub struct ModelOracle(Loaded);
+pub struct ModelOracle(pub(super) Loaded);
 
 impl ModelOracle {
     pub fn load(checkpoint: &Checkpoint, trust_remote_code: bool) -> Result<Self> {
