@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::commands::gate::config::Config;
 use crate::files::text;
-use crate::formats::{manifest, npy, npz, safetensors};
+use crate::formats::{manifest, npy, npz, safetensors, torch};
 use crate::ports::trace::map::Map;
 use crate::tensor::{Storage, Tensor};
 
@@ -27,6 +27,13 @@ pub fn every_parser(bytes: &[u8]) -> usize {
         npz::parse(&storage)
             .map(|entries| entries.iter().flat_map(|entry| (entry.load)()).for_each(|tensor| read(&tensor)))
             .is_ok(),
+        torch::parse(&storage)
+            .ok()
+            .flatten()
+            .map(|saved| {
+                saved.entries.iter().flat_map(|entry| (entry.load)()).for_each(|tensor| read(&tensor))
+            })
+            .is_some(),
         safetensors::parse(&storage)
             .map(|entries| entries.iter().flat_map(|(_, tensor)| tensor).for_each(read))
             .is_ok(),

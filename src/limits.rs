@@ -8,6 +8,10 @@ pub const TENSORS_PER_FILE: usize = 250_000;
 /// Sub-folders within a folder of `.npy` files.
 pub const FOLDER_DEPTH: usize = 16;
 pub const TENSOR_RANK: usize = 16;
+/// In a torch file: the opcodes of its pickle, the nesting of its containers, and the name that their keys make.
+pub const PICKLE_STEPS: usize = 1 << 24;
+pub const PICKLE_DEPTH: usize = 64;
+pub const TENSOR_NAME_BYTES: usize = 4096;
 /// One compressed member of an `.npz`, once unpacked. Stored members are mapped and have no limit.
 pub const UNPACKED_TENSOR_BYTES: u64 = 8 << 30;
 /// Any one width, count or vocabulary size in a config.

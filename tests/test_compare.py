@@ -143,7 +143,6 @@ def test_a_bad_npy_is_refused(compare, contents, words):
 
 def test_other_bad_files_are_refused(parity, tmp_path):
     save_file({"x": VALUES}, tmp_path / "good")
-    torch.save({"x": torch.ones(2)}, tmp_path / "pickle.pt")
     (tmp_path / "cut").write_bytes((tmp_path / "good").read_bytes()[:-4])
     (tmp_path / "huge").write_bytes((1 << 50).to_bytes(8, "little") + b"{}")
     (tmp_path / "empty").mkdir()
@@ -153,7 +152,6 @@ def test_other_bad_files_are_refused(parity, tmp_path):
         (tmp_path / "flipped.npz").read_bytes().replace(VALUES.tobytes(), (-VALUES).tobytes())
     )
     refusals = {
-        "pickle.pt": "pickles",
         "cut": "cut off",
         "huge": "the limit",
         "empty": "no tensor",
@@ -240,15 +238,15 @@ def test_folders_that_differ_only_in_a_sub_folder_are_told_apart(parity, folders
 
 def test_no_file_of_a_folder_is_passed_over_in_silence(parity, folders, tmp_path):
     for at, folder in enumerate(folders):
-        torch.save(torch.ones(2) * at, folder / "x.pt")
+        (torch.ones(2) * at).numpy().tofile(folder / "x.bin")
         (folder / "notes.txt").write_text(str(at))
-    assert_refused(parity("compare", "a", "b"), "sub/deep/x.pt", "--ignore")
+    assert_refused(parity("compare", "a", "b"), "sub/deep/x.bin", "--ignore")
 
     np.save(folders[1] / "y.npy", VALUES)
-    breach(parity("compare", "b", "a", "--ignore", "*.pt", "--out", "a/earlier"), "sub/deep/y")
-    result = parity("compare", "a", "b", "--ignore", "*.pt", "--ignore", "nothing")
+    breach(parity("compare", "b", "a", "--ignore", "*.bin", "--out", "a/earlier"), "sub/deep/y")
+    result = parity("compare", "a", "b", "--ignore", "*.bin", "--ignore", "nothing")
     assert_passes(result)
-    for words in ("left out sub/deep/x.pt", "earlier/ (a report), sub/deep/notes.txt", "nothing matches no tensor"):
+    for words in ("left out sub/deep/x.bin", "earlier/ (a report), sub/deep/notes.txt", "nothing matches no tensor"):
         assert words in notes(result)
     assert parity("compare", "a", "b", "--ignore", "*").code == 2
 
@@ -405,7 +403,7 @@ def test_the_recorder_takes_numpy_torch_and_mlx_and_attaches_to_mlx(parity, tmp_
     with recorder.attach(model):
         model(mx.array(VALUES))
     model(mx.array(VALUES))
-    names = ["x", "x#1", "x#2", "x#3", "input.pixel_values", "layers.0", "layers.1"]
+    names = ["x", "x#1", "x#2", "x#3", "input.pixel_values", "layers.0", "layers.1", "output.0"]
     save_file(dict.fromkeys(names, VALUES), tmp_path / "expected")
     result = parity("compare", recorder.save(tmp_path / "trace"), "expected", "--atol", 0)
     assert_passes(result)

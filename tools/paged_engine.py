@@ -50,11 +50,11 @@ class PagedEngine:
         positions = torch.arange(end)
         return torch.tensor(sequence.pages)[positions // self.page] * self.page + positions % self.page
 
-    def _norm(self, hidden: Tensor, name: str) -> Tensor:
+    def norm(self, hidden: Tensor, name: str) -> Tensor:
         normed = functional.rms_norm(hidden.float(), hidden.shape[-1:], eps=self.epsilon)
         return normed.to(hidden.dtype) * self.weights[f"{name}.weight"]
 
-    def _linear(self, hidden: Tensor, name: str) -> Tensor:
+    def linear(self, hidden: Tensor, name: str) -> Tensor:
         return functional.linear(hidden.float(), self.weights[f"{name}.weight"].float()).to(hidden.dtype)
 
     def _turned(self, heads: Tensor, positions: Tensor) -> Tensor:
@@ -62,9 +62,9 @@ class PagedEngine:
         turned = torch.complex(*heads.float().chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([turned.real, turned.imag], -1).to(heads.dtype)
 
-    def _attention(self, layer: int, hidden: Tensor, positions: Tensor, work: list[tuple[slice, Sequence]]) -> Tensor:
+    def attention(self, layer: int, hidden: Tensor, positions: Tensor, work: list[tuple[slice, Sequence]]) -> Tensor:
         name = f"model.layers.{layer}.self_attn"
-        query, key, value = (self._linear(hidden, f"{name}.{one}_proj").unflatten(1, (-1, self.width)) for one in "qkv")
+        query, key, value = (self.linear(hidden, f"{name}.{one}_proj").unflatten(1, (-1, self.width)) for one in "qkv")
         query, new = self._turned(query, positions), torch.stack([self._turned(key, positions), value])
         output = torch.full_like(query, torch.nan)
         for rows, sequence in work:
@@ -79,7 +79,11 @@ class PagedEngine:
             ).transpose(0, 1)
         for kind, tensor in zip(("key", "value"), new, strict=True) if self.records_cache else ():
             self.recorder.record(f"kv.{layer}.{kind}", tensor)
-        return self._linear(output.flatten(1), f"{name}.o_proj")
+        return self.linear(output.flatten(1), f"{name}.o_proj")
+
+    def mlp(self, layer: int, hidden: Tensor) -> Tensor:
+        gate, up = (self.linear(hidden, f"model.layers.{layer}.mlp.{one}_proj") for one in ("gate", "up"))
+        return self.linear(functional.silu(gate) * up, f"model.layers.{layer}.mlp.down_proj")
 
     def step(self, new: dict[int, list[int]], padding: int = 0, logits: dict[int, int] | None = None) -> Tensor:
         """`logits` has how many of each request's last rows get any, by default one."""
@@ -99,13 +103,10 @@ class PagedEngine:
         residual = self.weights["model.embed_tokens.weight"][tokens]
         for layer in range(self.layers):
             name = f"model.layers.{layer}"
-            residual = residual + self._attention(
-                layer, self._norm(residual, f"{name}.input_layernorm"), positions, work
-            )
-            normed = self._norm(residual, f"{name}.post_attention_layernorm")
-            gate, up = (self._linear(normed, f"{name}.mlp.{one}_proj") for one in ("gate", "up"))
-            branch = record(name, self._linear(functional.silu(gate) * up, f"{name}.mlp.down_proj"))
+            residual = residual + self.attention(layer, self.norm(residual, f"{name}.input_layernorm"), positions, work)
+            normed = self.norm(residual, f"{name}.post_attention_layernorm")
+            branch = record(name, self.mlp(layer, normed))
             residual = record(f"{name}:1", residual) + branch
         head = "lm_head" if "lm_head.weight" in self.weights else "model.embed_tokens"
-        scores = self._linear(self._norm(residual[kept], "model.norm"), head)
+        scores = self.linear(self.norm(residual[kept], "model.norm"), head)
         return record("output.logits", scores) if kept else scores

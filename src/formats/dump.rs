@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::folder::{self, Reach};
-use super::{check_count, map_file, npy, npz, safetensors};
+use super::{archive, check_count, map_file, npy, npz, safetensors, torch};
 use crate::error::{Result, refuse};
-use crate::files::digest;
+use crate::files::{digest, text};
 use crate::tensor::{DType, Loader, Tensor};
 
 pub struct Entry {
@@ -42,13 +42,29 @@ impl Contents {
 
     /// A file's format comes from its first bytes, whatever its extension.
     pub fn of_file(path: &Path) -> Result<Self> {
+        Self::with_lone_name(path, "array")
+    }
+
+    /// `lone` names a tensor that is all that its file holds.
+    pub fn with_lone_name(path: &Path, lone: &str) -> Result<Self> {
         let storage = map_file(path)?;
+        if let Some(mut saved) = torch::parse(&storage).map_err(|error| error.about(path.display()))? {
+            saved
+                .entries
+                .iter_mut()
+                .filter(|entry| entry.name.is_empty())
+                .for_each(|entry| entry.name = lone.into());
+            let texts: Vec<_> = saved.texts.into_iter().map(|(name, _)| name).collect();
+            let notes = (!texts.is_empty())
+                .then(|| format!("these are text, and so not compared: {}", text::some_of(&texts)));
+            return Ok(Self { notes: notes.into_iter().collect(), ..Self::unnamed(saved.entries, false) });
+        }
         let bytes = (*storage).as_ref();
         let is_npy = bytes.starts_with(npy::MAGIC);
-        let is_npz = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06");
+        let is_npz = archive::is_one(bytes);
         let entries = if is_npy {
             npy::parse(&storage, 0..bytes.len())
-                .map(|tensor| vec![Entry::lazy("array", move || Ok(tensor.clone()))])
+                .map(|tensor| vec![Entry::lazy(lone, move || Ok(tensor.clone()))])
         } else if is_npz {
             npz::parse(&storage)
         } else {
@@ -70,9 +86,9 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// Of a folder, this takes the `.npy` files.
+    /// Of a folder, this takes the `.npy` and `.pt` files.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::reaching(path, Reach::NpyFiles)
+        Self::reaching(path, Reach::LoneTensors)
     }
 
     /// Of a folder, this takes the tensors of every format.
@@ -98,7 +114,7 @@ impl Dump {
     fn check(&self) -> Result<()> {
         if self.cases.iter().all(|case| case.entries.is_empty()) {
             refuse!(
-                "there is no tensor in it. Give a .safetensors, .npz or .npy file, or a folder of .npy files."
+                "there is no tensor in it. Give a .safetensors, .npz, .npy or .pt file, or a folder of .npy or .pt files."
             );
         }
         let mut cases = HashSet::new();

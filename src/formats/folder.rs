@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::dump::{Contents, Entry};
 use super::mapping::map_listed;
 use super::stale::StepTimes;
-use super::{LEAVE_OUT, check_count, manifest, npy};
+use super::{LEAVE_OUT, check_count, manifest, npy, torch};
 use crate::error::{Error, Result, refuse};
 use crate::files::watch::Stamp;
 use crate::files::{folders, text};
@@ -15,13 +15,13 @@ use crate::limits;
 const MANIFEST: &str = "manifest.json";
 const BUNDLES: [&str; 2] = ["safetensors", "npz"];
 /// Formats that usually hold tensors, and that parity does not read.
-const FOREIGN: [&str; 11] = ["bin", "raw", "pt", "pth", "pkl", "h5", "hdf5", "gguf", "pb", "mat", "ckpt"];
+const FOREIGN: [&str; 9] = ["bin", "raw", "pkl", "h5", "hdf5", "gguf", "pb", "mat", "ckpt"];
 
 /// Which of a folder's files hold its tensors.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
     /// A trace's names are modules' paths, so other files in its folder are something else.
-    NpyFiles,
+    LoneTensors,
     EveryFormat,
 }
 
@@ -130,6 +130,12 @@ impl Walk {
         let is_one_of = |kinds: &[&str]| kinds.iter().any(|kind| kind.eq_ignore_ascii_case(extension));
         if is_one_of(&["npy"]) {
             self.entries.push(Entry::lazy(stem, move || npy::whole(&map_listed(&path, Some(stamp))?, &path)));
+        } else if is_one_of(&torch::EXTENSIONS) {
+            match Contents::with_lone_name(&path, "") {
+                Ok(contents) => self.add_within(stem, contents),
+                // Only now does it need leaving out.
+                Err(error) => self.entries.push(Entry::lazy(&name, move || Err(error.clone()))),
+            }
         } else if self.reach == Reach::EveryFormat && is_one_of(&BUNDLES) {
             self.add_within(stem, Contents::of_file(&path)?);
         } else if self.reach == Reach::EveryFormat && is_one_of(&FOREIGN) {
@@ -147,7 +153,11 @@ impl Walk {
     fn add_within(&mut self, place: &str, contents: Contents) {
         for case in contents.cases {
             let prefix = case.name.map_or_else(|| place.to_owned(), |case| format!("{place}/{case}"));
-            let within = |entry: Entry| Entry { name: format!("{prefix}/{}", entry.name), ..entry };
+            let within = |entry: Entry| {
+                let name =
+                    if entry.name.is_empty() { prefix.clone() } else { format!("{prefix}/{}", entry.name) };
+                Entry { name, ..entry }
+            };
             self.entries.extend(case.entries.into_iter().map(within));
         }
     }

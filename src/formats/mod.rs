@@ -1,5 +1,7 @@
-//! Tensor files: safetensors, `.npy`, `.npz`, folders of them, and folders of raw arrays with a manifest.
+//! Tensor files: safetensors, `.npy`, `.npz`, torch's `.pt`, folders of them, and folders of raw arrays with a manifest.
 
+#[cfg(feature = "harness")]
+mod archive;
 #[cfg(feature = "harness")]
 pub mod capture;
 #[cfg(feature = "harness")]
@@ -17,6 +19,8 @@ pub mod npz;
 pub mod safetensors;
 #[cfg(feature = "harness")]
 mod stale;
+#[cfg(feature = "harness")]
+pub mod torch;
 
 #[cfg(feature = "harness")]
 pub use {bounds::*, mapping::map_file};

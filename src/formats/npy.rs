@@ -97,38 +97,48 @@ pub fn parse_header(bytes: &[u8]) -> Result<Header> {
     };
 
     let descr = field("descr")?.as_string().ok_or_else(|| not_numeric("records"))?;
-    let dtype = dtype(descr)?;
     let length = |dim: &Value| usize::try_from(dim.as_integer()?).ok();
     let shape: Option<Vec<usize>> = match field("shape")? {
         Value::Tuple(dims) => dims.iter().map(length).collect(),
         _ => None,
     };
     let shape = shape.ok_or_else(|| damaged("its shape is not a tuple of whole numbers"))?;
-    check_rank(shape.len())?;
     let fortran_order = field("fortran_order")?
         .as_boolean()
         .ok_or_else(|| damaged("its `fortran_order` is neither True nor False"))?;
-    Ok(Header { dtype, shape, big_endian: descr.starts_with('>'), fortran_order, length: start + size })
+    Header::new(descr, shape, fortran_order, start + size)
 }
 
-/// The array in `range` of `storage`. It shares those bytes unless they need reordering.
+impl Header {
+    pub(super) fn new(descr: &str, shape: Vec<usize>, fortran_order: bool, length: usize) -> Result<Self> {
+        check_rank(shape.len())?;
+        Ok(Self { dtype: dtype(descr)?, shape, big_endian: descr.starts_with('>'), fortran_order, length })
+    }
+
+    /// `range` has the header and then the elements. It shares those bytes unless they need reordering.
+    pub(super) fn array(self, storage: &Storage, range: Range<usize>) -> Result<Tensor> {
+        let Self { dtype, mut shape, big_endian, fortran_order, length } = self;
+        if fortran_order {
+            shape.reverse();
+        }
+        let mut tensor = Tensor::stored(dtype, &shape, storage.clone(), range.start + length..range.end)?;
+        if big_endian {
+            let mut swapped = tensor.bytes().to_vec();
+            swapped.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+            tensor = Tensor::from_bytes(dtype, tensor.shape(), swapped)?;
+        }
+        if fortran_order {
+            let parts = shape.len()..tensor.shape().len();
+            tensor = tensor.permute(&(0..shape.len()).rev().chain(parts).collect::<Vec<_>>());
+        }
+        Ok(tensor)
+    }
+}
+
+/// The array in `range` of `storage`.
 pub fn parse(storage: &Storage, range: Range<usize>) -> Result<Tensor> {
     let bytes = (**storage).as_ref().get(range.clone()).ok_or_else(|| damaged("it is cut off"))?;
-    let Header { dtype, mut shape, big_endian, fortran_order, length } = parse_header(bytes)?;
-    if fortran_order {
-        shape.reverse();
-    }
-    let mut tensor = Tensor::stored(dtype, &shape, storage.clone(), range.start + length..range.end)?;
-    if big_endian {
-        let mut swapped = tensor.bytes().to_vec();
-        swapped.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
-        tensor = Tensor::from_bytes(dtype, tensor.shape(), swapped)?;
-    }
-    if fortran_order {
-        let parts = shape.len()..tensor.shape().len();
-        tensor = tensor.permute(&(0..shape.len()).rev().chain(parts).collect::<Vec<_>>());
-    }
-    Ok(tensor)
+    parse_header(bytes)?.array(storage, range)
 }
 
 /// The array that fills the file at `path`.

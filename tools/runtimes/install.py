@@ -20,6 +20,14 @@ ENVIRONMENTS = {
     "optimum": "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2",
     "quantisers": "accelerate==1.16.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0 loguru==0.8.0 mlx-lm==0.32.2 "
     "onnxruntime-genai==0.18.0 psutil==7.2.2",
+    # Only its dumper is imported.
+    "sglang": "sglang==1.0.1",
+    "vllm": "aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tvm-ffi==0.1.11 blake3==1.0.12 "
+    "cachetools==8.0.5 cbor2==6.3.0 compressed-tensors==0.20.1 einops==0.8.2 frozenlist==1.8.0 ijson==3.6.0 "
+    "lark==1.2.2 loguru==0.8.0 meteorjson==3.13.0 mistral-common==1.13.1 multidict==7.3.0 oss-harmony==0.0.12 "
+    "partial-json-parser==0.2.1.1.post7 prometheus-client==0.27.0 propcache==0.5.4 py-cpuinfo==9.0.0 pybase64==1.6.0 "
+    "pycountry==26.2.16 pydantic-extra-types==2.11.1 python-json-logger==4.2.0 pyzmq==27.3.0 setproctitle==1.3.8 "
+    "tiktoken==0.14.0 uvloop==0.24.0 vllm==0.36.0 xgrammar==0.2.9 yarl==1.25.1",
 }
 # optimum imports these wherever it finds them, and today's releases do not work with its transformers.
 HIDDEN = ("diffusers", "peft", "sentence_transformers")

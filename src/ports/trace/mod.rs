@@ -4,6 +4,7 @@ mod dtypes;
 mod folder;
 pub mod map;
 mod read;
+mod sglang;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;

@@ -26,7 +26,11 @@ fn is_cache(name: &str) -> bool {
 
 impl Trace {
     pub fn read(path: &Path, map: Option<&Path>) -> Result<Self> {
-        let (dump, map) = (Dump::open(path)?, map.map(Map::read).transpose()?.unwrap_or_default());
+        let map = map.map(Map::read).transpose()?.unwrap_or_default();
+        if let Some((tensors, notes)) = super::sglang::read(path)? {
+            return Self::adapted(tensors, map, notes);
+        }
+        let dump = Dump::open(path)?;
         let tensors = dump.tensors_ignoring(|name| map.ignores(name))?;
         Self::adapted(tensors, map, dump.notes())
     }
