@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from ._arrays import first_array, is_array
+from ._arrays import dtype_name, first_array, is_array
+from ._modules import blocks_among, matching, numbered_by_name
 
 if TYPE_CHECKING:
     from ._recorder import Recorder
@@ -22,6 +23,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # They choose what a call returns, and change none of its values.
 _ABOUT_THE_RESULT = ("use_cache", "return_dict", "output_")
 _ABOUT_THE_TOKENS = ("input_ids", "attention_mask", "position_ids", "cache_position")
+_LISTED = "`model.named_modules()` lists them."
 _NO_MODULE_RAN = (
     "the model ran, and attach recorded none of its modules: a compiled model does not call hooks. Record it under "
     '`torch.compiler.set_stance("force_eager")`, or judge the compiled code end to end with modules=["output.*"].'
@@ -36,9 +38,11 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
     model = model.get_base_model() if adapted else model
     sentences, model = (model, model[0].auto_model) if hasattr(model, "_first_module") else (None, model)
     named = dict(model.named_modules())
+    is_compiled = hasattr(wrapper, "_orig_mod") or "_torchdynamo_orig_callable" in dir(getattr(model, "forward", None))
+    is_compiled |= bool(getattr(model, "_compiled_call_impl", None))
+    is_plain = not (is_compiled or hasattr(model, "main_input_name"))
     if modules is None:
-        members = [path for path in named if path.rpartition(".")[2].isdigit()]
-        chosen = [path for path in members if not any(path.startswith(f"{other}.") for other in members)]
+        chosen = blocks_among(named, numbered_by_name(named) if is_plain else ())
         heads = [path for path in named if path.endswith("lm_head")]
         chosen += heads
         # A port with a head may return its logits in any form.
@@ -46,13 +50,14 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
     else:
         patterns = [modules] if isinstance(modules, str) else list(modules)
         is_field = {pattern: pattern.startswith(OUTPUT) and "output" not in named for pattern in patterns}
-        chosen = [path for pattern in patterns if not is_field[pattern] for path in _matching(pattern, named)]
+        chosen = [path for pattern in patterns if not is_field[pattern] for path in matching(pattern, named, _LISTED)]
         fields = [pattern.removeprefix(OUTPUT) for pattern in patterns if is_field[pattern]]
 
     unseen = set(chosen)
 
     def output(path: str, value: Any) -> None:
         unseen.discard(path)
+        calls.notice_a_module()
         if (array := first_array(value)) is not None:
             recorder.record(path, array)
 
@@ -67,16 +72,17 @@ def attach(recorder: "Recorder", model: Any, modules: Iterable[str] | None) -> I
     with ExitStack() as undo:
         calls = _Calls(recorder, model, fields, undo)
         calls.watch(model if chosen or adapted or sentences else wrapper)
-        if adapted or sentences:
+        if adapted or sentences or is_plain:
             calls.watch_forward()
+        if is_plain:
+            calls.watch_methods()
         if sentences and any(fnmatchcase(EMBEDDING, pattern) for pattern in fields):
             _watch(sentences[-1], undo, after=embedding)
         _watch(wrapper, undo, after=check_step)
         for path in dict.fromkeys(chosen):
             _watch(named[path], undo, after=lambda value, path=path: output(path, value))
         yield
-    is_compiled = hasattr(wrapper, "_orig_mod") or "_torchdynamo_orig_callable" in dir(getattr(model, "forward", None))
-    if chosen and unseen == set(chosen) and (is_compiled or getattr(model, "_compiled_call_impl", None)):
+    if chosen and unseen == set(chosen) and is_compiled:
         raise RuntimeError(_NO_MODULE_RAN)
 
 
@@ -98,6 +104,9 @@ class _Calls:
         self._beam_order: Any = None
         self._plain_masks: dict[str, Any] = {}
         self._given_encoded = False
+        # The model's other methods that are running, the innermost last, each with its arguments.
+        self._methods: list[dict[str, Any]] = []
+        self._method_of_step: dict[str, Any] | None = None
 
     def watch_forward(self) -> None:
         """Another library may call `forward` itself, past any hook."""
@@ -109,6 +118,34 @@ class _Calls:
             return result
 
         self._wrap(self._model, "forward", around)
+
+    def watch_methods(self) -> None:
+        """A port may have a `prefill` and a `decode` for a `forward`. A method is a step if it runs a module itself."""
+
+        def around(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._methods.append(given := _bound(method, args, kwargs))
+            try:
+                result = method(*args, **kwargs)
+            finally:
+                self._methods.pop()
+            if self._method_of_step is given:
+                self._end(result)
+            return result
+
+        own = [
+            kind for kind in type(self._model).__mro__ if not kind.__module__.startswith(("torch.", "mlx.", "builtins"))
+        ]
+        for name in {name for kind in own for name, member in vars(kind).items() if inspect.isfunction(member)}:
+            if not name.startswith("_") and name != "forward":
+                self._wrap(self._model, name, around)
+
+    def notice_a_module(self) -> None:
+        if self._methods and not self._is_in_forward:
+            self._open_step()
+            self._is_in_forward, self._method_of_step = True, self._methods[-1]
+            for name, value in self._method_of_step.items():
+                if is_array(value):
+                    self._record_input(name, value)
 
     def watch(self, called: Any) -> None:
         """`called` is the model, or what wraps it."""
@@ -222,9 +259,10 @@ class _Calls:
         self._is_in_forward, self._plain_masks = True, {}
         self._given_encoded = given.get("encoder_outputs") is not None
         # The other arguments of a language model's port mean nothing to transformers.
-        takes_all = self._is_torch and not self._is_transformers and "input_ids" not in self._parameters
-        if takes_all:
-            given = dict(_leaves("", _bound(self._model.forward, args, kwargs)))
+        is_any_model = not self._is_transformers and "input_ids" not in self._parameters
+        takes_all = self._is_torch and is_any_model
+        if is_any_model:
+            given = dict(_leaves("", _bound(getattr(self._model, "forward", self._model), args, kwargs)))
         elif self._is_transformers:
             # XLNet's memories are such a list. The oracle keeps a cache and an encoder's output for itself.
             lists = [name for name in given.keys() & self._parameters.keys() if isinstance(given[name], list | tuple)]
@@ -258,14 +296,14 @@ class _Calls:
         if not self._is_in_forward:
             return
         self._is_in_forward, self._has_step_ended = False, True
-        fields = _fields(result) if self._is_torch else {}
+        fields = _fields(result)
         cache = next((fields[name] for name in CACHE_NAMES if name in fields), None)
         # Even a call that returns no cache is followed by one that starts anew.
         self._cached_tokens = _tokens_in(cache) or int(any(name in self._parameters for name in CACHE_NAMES))
         for name, value in fields.items():
             is_passed_through = self._given_encoded and name.startswith("encoder_")
             is_wanted = any(fnmatchcase(name, pattern) for pattern in self._fields) and not is_passed_through
-            if is_wanted and is_array(value) and value.is_floating_point():
+            if is_wanted and is_array(value) and "float" in dtype_name(value.dtype):
                 self._recorder.record(OUTPUT + name, value)
 
 
@@ -307,13 +345,6 @@ def _tokens_in(cache: Any) -> int | None:
     # The first layer may be one that keeps its state elsewhere.
     layers = [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")]
     return int(cache.get_seq_length()) or max((int(layer.get_seq_length()) for layer in layers), default=0)
-
-
-def _matching(pattern: str, paths: Iterable[str]) -> list[str]:
-    found = [path for path in paths if path.count(".") == pattern.count(".") and path and fnmatchcase(path, pattern)]
-    if not found:
-        raise ValueError(f"`{pattern}` matches no module. `model.named_modules()` lists them.")
-    return found
 
 
 def _watch(

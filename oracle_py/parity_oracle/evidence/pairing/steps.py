@@ -65,6 +65,9 @@ def is_foreign(oracle: InstrumentedModel, name: Name) -> bool:
     place = name.place
     if place.role == Role.INPUT:
         return not (oracle.backend.takes(place.select) or place.select in ABOUT_THE_CACHE)
+    # A language model's results have names. A port's that have only their places may be anything.
+    if place.role == Role.OUTPUT:
+        return oracle.backend.has_tokens and place.select.isdigit()
     return place.role == Role.MODULE and place.module not in oracle.modules
 
 
