@@ -114,6 +114,14 @@ class LastRow:
             if (count := count + len(some)) >= MOST_MISREADS:
                 break
         self._misreads = torch.cat(listed)[:MOST_MISREADS]
+        first, end, source, taken, taken_end = self._misreads.T
+        # Keys that are added lie in the slots after the sequence's end.
+        bounds = [first, end, torch.where(end > 0, taken, taken - self._total * (taken > 0))]
+        bounds.append(torch.where(end > 0, 0, (self._total + taken_end - taken) * (taken_end != self._lengths[source])))
+        stacked = torch.stack(bounds).abs()
+        stacked = stacked.masked_fill((stacked == past) | (stacked == self._total), 0)
+        # For each misread, the largest page size at whose edges it begins and ends.
+        self.page_sizes = torch.where(stacked > 0, stacked & -stacked, max(PAGE_SIZES)).amin(0)
 
     def misread(self, at: int) -> Misread:
         first, end, source, taken, taken_end = self._misreads[at].tolist()

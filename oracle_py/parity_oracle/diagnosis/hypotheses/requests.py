@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,10 @@ from .masks import Sight
 
 # The plainest mix-ups are tried with this many of the latest caches. The others are first ranked by a cheap estimate.
 TRIED_OUTRIGHT = 8
-ROUNDS, RUNS_PER_ROUND, PROPOSED = 4, 8, 4
+ROUNDS, RUNS_PER_ROUND, PROPOSED = 6, 6, 3
+USUAL_PAGE = 16
+# Misreads that leave at most this many times the error of the best are proposed with it.
+ALIKE = 1.05
 NOTHING = range(0)
 
 
@@ -104,7 +107,8 @@ class _Engine:
         if not lacks:
             return "stale-slot" if has_ended else "requests-not-isolated", f"{reader} also attends to {whose}"
         name = "stale-page" if has_ended or owner == self.request else "other-request-cache"
-        return name, f"in place of its own {_positions(lacks)}, {reader} attends to {whose}"
+        own = "" if lacks == takes else f" {_positions(lacks)}"
+        return name, f"in place of its own{own}, {reader} attends to {whose}"
 
     def hypotheses(self, misread: Misread) -> Iterator[Hypothesis]:
         (name, detail), takes = self._named(misread), [(self.sources[misread.source], misread.takes)]
@@ -118,7 +122,8 @@ class _Engine:
         in_order = sorted(range(len(self.sources)), key=lambda source: not self.holds_drafts(self.sources[source]))
         for source in in_order[:TRIED_OUTRIGHT]:
             other = self.sources[source]
-            misreads = [(past, past), (past, range(other.piece.end)), (NOTHING, range(other.piece.end))]
+            wholes = [range(other.piece.end), range(other.piece.segment.start)]
+            misreads = [(past, past), *((lacks, whole) for lacks in (past, NOTHING) for whole in wholes)]
             if self.holds_drafts(other):
                 overlap = range(piece.start, min(piece.end, other.piece.end))
                 misreads = [(NOTHING, range(piece.start, other.piece.end)), (overlap, overlap)]
@@ -169,24 +174,23 @@ class _Engine:
         error, entry, best = port - truth.float(), context.watcher.entry(), None
         for _ in range(ROUNDS):
             steps = changes if best is None else changes - changes[best]
-            cosines = torch.cosine_similarity(steps, error.flatten(0, -2)[-1:] @ shorten, eps=1e-20).nan_to_num(-1)
-            for at in (
-                cosines.index_fill(0, torch.tensor([*errors], dtype=torch.long), -2)
-                .topk(RUNS_PER_ROUND)
-                .indices.tolist()
-            ):
-                changed = [
-                    replay(context.session, one.change, is_truth=True, entry=entry)
-                    for one in self.hypotheses(row.misread(at))
-                ]
+            wanted = error.flatten(0, -2)[-1:] @ shorten
+            # A norm after attention, as Gemma has, leaves only the direction to go by.
+            by_angle, by_distance = torch.cosine_similarity(steps, wanted, eps=1e-20), -(steps - wanted).norm(dim=1)
+            of_pages = by_angle.masked_fill(row.page_sizes < USUAL_PAGE, -1)
+            for at in {at for scores in (by_angle, by_distance, of_pages) for at in _highest(scores, [*errors])}:
+                variants = [one.change for one in self.hypotheses(row.misread(at))]
+                changed = [replay(context.session, change, is_truth=True, entry=entry) for change in variants]
                 errors[at] = min((port - one.float() for one in changed), key=_size)
-            best = min(errors, key=lambda at: _size(errors[at]))
+            if best == (best := min(errors, key=lambda at: _size(errors[at]))):
+                break
             error = errors[best]
-        # Where two requests share a prefix, a wider range is the same function.
-        for at in sorted(errors, key=lambda at: (float(f"{_size(errors[at]):.2g}"), len(row.misread(at).takes)))[
-            :PROPOSED
-        ]:
-            yield from self.hypotheses(row.misread(at))
+        # A key of little weight changes nothing, so many ranges fit alike. Whole pages are the likeliest of those.
+        near = [at for at in errors if _size(errors[at]) <= ALIKE * _size(error)]
+        near.sort(key=lambda at: (-int(row.page_sizes[at]), len(row.misread(at).takes), _size(errors[at])))
+        for at in dict.fromkeys([*near[:PROPOSED], min(near, key=lambda at: _size(errors[at]))]):
+            is_odd = bool(row.page_sizes[at] < row.page_sizes[near[0]])
+            yield from (replace(one, is_odd=is_odd) for one in self.hypotheses(row.misread(at)))
 
     def _with_states(self, other: OtherCache, layers: dict[str, int], names: set[str]) -> Change:
         caches = self.context.backend.caches
@@ -223,6 +227,12 @@ class _Engine:
                     name, source = "stale-slot", f"request {owner} left in the slot"
                 detail = f"request {self.request} starts from {states} {source}"
                 yield Hypothesis(name, detail, self._with_states(other, dict(layers), set(chosen)))
+
+
+def _highest(scores: Tensor, tried: list[int]) -> Iterator[int]:
+    """Equal ones are the same keys by another way, such as a shared prefix, so one stands for all."""
+    for value in scores[scores.isfinite() & ~torch.isin(scores, scores[tried])].unique()[-RUNS_PER_ROUND:]:
+        yield int((scores == value).nonzero()[0])
 
 
 def _size(error: Tensor) -> float:

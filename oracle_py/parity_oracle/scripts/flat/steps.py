@@ -142,7 +142,8 @@ class FlatStep:
                 by_request[int(stated[1])].prefix_ids = self._integers(argument)
 
     def _stated_rows(self) -> dict[int, int] | None:
-        if KEPT_ROWS not in self.inputs:
+        # A single number, as transformers takes it, counts the last rows of each request.
+        if KEPT_ROWS not in self.inputs or not self._tensors[self.inputs[KEPT_ROWS].text].shape:
             return None
         rows = self._integers(KEPT_ROWS)
         if not all(0 <= row < self._padded_count for row in rows):
@@ -167,7 +168,7 @@ class FlatStep:
     def rows_of(self, name: Name, is_logits: bool) -> RowAxis | None:
         """None for logits whose rows only their values can tell."""
         count, axis, kept = self.count_of(name), self.axis_of(name), self._kept_rows
-        is_stated = kept is not None and count == self._tensors[self.inputs[KEPT_ROWS].text].shape[-1:][0]
+        is_stated = kept is not None and count == self._tensors[self.inputs[KEPT_ROWS].text].shape[-1]
         if self._is_for_each_request(name):
             if count == len(self.segments):
                 return RowAxis(axis, self._last_rows)
