@@ -78,6 +78,10 @@ qualify-runtimes *arguments: build _llama-cpp-if-possible
 qualify-servers *arguments: build _llama-cpp-if-possible
     PYTHONPATH=python:tools python -m servers "$@"
 
+# Judge real vLLM on the CPU with published SmolLM2, honest and faulty; --only KIND picks a kind of engine
+qualify-vllm *arguments: build
+    PYTHONPATH=python:tools python -m qualify_vllm "$@"
+
 # How near honest runs come to the contract's limits; --seeds FIRST COUNT picks the seeds
 calibrate *arguments: build
     PYTHONPATH=python python tools/calibrate.py "$@"
