@@ -102,6 +102,10 @@ survey out *arguments: build
 selftest *arguments: build
     PYTHONPATH=python:tools python -m planted "$@"
 
+# Hunt planted faults and honest ports; --only PART picks a part
+hunts *arguments: build _llama-cpp-if-possible
+    PYTHONPATH=python:tools python -m hunts "$@"
+
 # Record honest traces in a GPU's arithmetic in a new folder, and judge them; --device cpu tries it without one
 [no-cd]
 gpu-traces folder *arguments: build

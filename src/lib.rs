@@ -27,6 +27,8 @@ mod extension;
 #[cfg(feature = "harness")]
 mod host;
 #[cfg(feature = "harness")]
+mod hunt;
+#[cfg(feature = "harness")]
 mod judge;
 #[cfg(feature = "harness")]
 mod limits;

@@ -19,7 +19,7 @@ def parity(tmp_path):
     numbers = itertools.count()
 
     def call(*words, **options):
-        if words[0] in ("run", "compare", "gate", "weights") and "--out" not in words:
+        if words[0] in ("run", "hunt", "compare", "gate", "weights") and "--out" not in words:
             words = (*words, "--out", tmp_path / f"out{next(numbers)}")
         return forked.run(*words, "--threads", 1, **{"cwd": tmp_path, **options})
 

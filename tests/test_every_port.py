@@ -49,6 +49,12 @@ def trace(fixtures, model, source):
     return Run(model, ("--trace", path), path)
 
 
+def python(fixtures, model, source):
+    path = fixtures("tmp_path") / "port.py"
+    path.write_text(f"import transformers\nmodel = transformers.LlamaForCausalLM.from_pretrained({str(source)!r})")
+    return Run(model, ("--port", "python", "--artifact", path))
+
+
 def llama_cpp(fixtures, model, source):
     fixtures("monkeypatch").setenv("LLAMA_CPP", str(fixtures("llama_cpp")))
     path = write_gguf(source, fixtures("tmp_path") / "model.gguf", "Q8_0")
@@ -71,6 +77,7 @@ PORTS = {
     "mlx": (mlx, "youtu_vl", None),
     "mlx-lm": (mlx_lm, "llama", "weights.model.layers.1.mlp.gate_proj.weight"),
     "trace": (trace, "llama", "model.layers.1"),
+    "python": (python, "llama", "model.layers.1"),
     "llama.cpp": (llama_cpp, "llama", "weights.model.layers.1.mlp.gate_proj.weight"),
     "onnx": (onnx, "llama", "weights.model.layers.1.mlp.gate_proj.weight"),
     "mlxcel": (mlxcel, "youtu_vl", "text.lm_head"),
@@ -98,8 +105,8 @@ def judge(parity):
 
 def test_every_runtime_is_listed_here(parity):
     choices = re.search(r"possible values: ([^\]]*)", parity("run", "--port", "none").stderr)[1]
-    assert {*choices.split(", "), "trace"} == {*PORTS, "stablehlo"}, (
-        "a module takes no model, so test_stablehlo.py has it"
+    assert {*choices.split(", "), "trace"} == {*PORTS, "stablehlo", "openai"}, (
+        "a module and a server have tests of their own"
     )
 
 
@@ -126,3 +133,14 @@ def test_a_port_made_from_swapped_weights_fails_where_they_are(set_up, judge, po
     result = judge(set_up(port, swap), "--no-diagnosis")
     breach(result, PORTS[port][2])
     assert stages(result, "pass")
+
+
+@pytest.mark.parametrize("port", ["mlx-lm", "llama.cpp", "onnx"])
+def test_an_honest_runtime_stays_loaded_through_a_hunt(set_up, parity, port):
+    run = set_up(port)
+    result = parity("hunt", "--model", run.model, *run.words, "--max-inputs", 30, "--max-tokens", 12, "--out", "hunt")
+    assert_passes(result)
+    assert result.report["provenance"]["port"]["name"] == port
+    reached = {edge["kind"] for edge in result.report["hunt"]["edges"] if edge["status"] == "pass"}
+    assert {"prompt tokens", "chunks", "tokens"} <= reached
+    assert result.report["hunt"]["inputs"] == 30

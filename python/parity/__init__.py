@@ -1,7 +1,8 @@
-"""Dump a port's tensors with `Recorder`, and judge them in a test with `check`."""
+"""Dump a port's tensors with `Recorder`, judge them in a test with `check`, or `hunt` a live port."""
 
 from parity_recorder import Recorder
 
 from ._check import check
+from ._hunt import hunt
 
-__all__ = ["Recorder", "check"]
+__all__ = ["Recorder", "check", "hunt"]

@@ -1,4 +1,4 @@
-"""Turns what a Python user has at hand into the files and flags of `parity run`."""
+"""Turns what a Python user has at hand into the files and flags of the command."""
 
 import difflib
 import functools
@@ -57,27 +57,33 @@ def map_file(value: Any, scratch: Path) -> str:
     return str(path)
 
 
+def precision_flags(dtype: Any, map: Any, scratch: Path) -> list[str]:
+    flags = [] if dtype is None else [f"--dtype={dtype_word(dtype)}"]
+    return flags if map is None else [*flags, f"--map={map_file(map, scratch)}"]
+
+
 def out_folder(value: Any) -> Path:
     return Path(path_of("out", value, ""))
 
 
 @functools.cache
-def _flags_of_run() -> dict[str, bool]:
+def _flags_of(command: str) -> dict[str, bool]:
     """Each option, and whether it takes a value. They come from the command, so that the two cannot differ."""
-    done = run_cold(["run", "--help"])
+    done = run_cold([command, "--help"])
     if done.returncode != 0:
         raise RuntimeError(f"parity cannot start (exit {done.returncode}):\n{done.stderr}")
     listed = re.findall(r"^ {2,6}--([\w-]+)( <)?", done.stdout, re.MULTILINE)
     return {flag.replace("-", "_"): bool(value) for flag, value in listed}
 
 
-def option_flags(options: Mapping[str, Any], scratch: Path) -> Iterator[str]:
+def option_flags(command: str, options: Mapping[str, Any], scratch: Path) -> Iterator[str]:
     for argument, given in options.items():
-        known, name = _flags_of_run(), "image" if argument == "images" else argument
+        known, name = _flags_of(command), "image" if argument == "images" else argument
         flag = f"--{name.replace('_', '-')}"
         if name not in known:
             hint = "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(name, known, 1))
-            raise TypeError(f"check() has no argument `{argument}`.{hint} It takes the flags of `parity run`.")
+            caller = "check" if command == "run" else command
+            raise TypeError(f"{caller}() has no argument `{argument}`.{hint} It takes the flags of `parity {command}`.")
         if given is None:
             continue
         if not known[name]:

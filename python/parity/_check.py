@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ new_report_folder: Callable[[], Path] = _temporary_folder
 
 
 def check(
-    trace: Tensors,
+    trace: Tensors | None,
     model: Any,
     *,
     dtype: Any = None,
@@ -39,7 +40,7 @@ def check(
 
     `model` is a checkpoint folder, a hub id, or the reference itself: a model of transformers, PEFT or
     sentence-transformers, or any other torch module.
-    `options` are the command's other flags, such as `require_coverage=True`.
+    `options` are the command's other flags, such as `require_coverage=True`. With `port`, `trace` is None.
 
     A breach raises `AssertionError` with the report's summary. Anything else short of a pass raises
     `RuntimeError`. Without `out`, the report goes to a temporary folder, which is kept unless it passes.
@@ -49,20 +50,27 @@ def check(
         scratch = Path(name)
         switches = {"--keep-going": keep_going, "--trust-remote-code": trust_remote_code}
         flags = [flag for flag, is_on in switches.items() if is_on]
-        flags += _arguments.option_flags(options, scratch)
-        if dtype is not None:
-            flags.append(f"--dtype={_arguments.dtype_word(dtype)}")
-        if map is not None:
-            flags.append(f"--map={_arguments.map_file(map, scratch)}")
+        flags += _arguments.option_flags("run", options, scratch)
+        flags += _arguments.precision_flags(dtype, map, scratch)
         if weights is not None:
             flags.append(f"--weights={_arguments.tensor_file('weights', weights, scratch)}")
-        flags.append(f"--trace={_arguments.tensor_file('trace', trace, scratch)}")
+        if trace is not None or options.get("port") is None:
+            flags.append(f"--trace={_arguments.tensor_file('trace', trace, scratch)}")
         flags.append(_models.model_flag(model, processor, scratch))
-        folder = _arguments.out_folder(out) if out else new_report_folder()
-        # The warm worker has this environment's packages, and `python` asks for another's.
-        run = _command.run_cold if options.get("python") else _command.run_warm
-        done = run(["run", *flags, f"--out={folder}"])
+        return judged(["run", *flags], out, bool(options.get("python")))
 
+
+def judged(
+    words: list[str],
+    out: PathLike | None,
+    is_cold: bool,
+    around: Callable[[Callable[[], _command.Done]], _command.Done] | None = None,
+) -> dict[str, Any]:
+    """The report of a command that passes. The warm worker has only this environment's packages."""
+    __tracebackhide__ = True
+    folder = _arguments.out_folder(out) if out else new_report_folder()
+    command = partial(_command.run_cold if is_cold else _command.run_warm, [*words, f"--out={folder}"])
+    done = around(command) if around else command()
     report_file = folder / "report.json"
     # Python itself exits with 1 when it cannot import parity.
     if done.returncode == 1 and report_file.exists():

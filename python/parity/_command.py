@@ -59,6 +59,11 @@ class _Worker:
             stdout, stderr = (path.read_text(encoding="utf-8", errors="replace") for path in streams.values())
         return subprocess.CompletedProcess(words, int(code), stdout, stderr) if code else None
 
+    def interrupt(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):
+            os.write(self._process.stdin.fileno(), b"\n")
+
     def stop(self) -> None:
         atexit.unregister(self.stop)
         if self._owner == os.getpid() and self._process.returncode is None:
@@ -69,11 +74,28 @@ class _Worker:
 
 _worker: _Worker | None = None
 _turn = threading.Lock()
+_cold: set[subprocess.Popen[str]] = set()
 
 
 def run_cold(words: list[str]) -> Done:
     command = [sys.executable, "-P", "-m", "parity", *words]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace") as process:
+        _cold.add(process)
+        try:
+            stdout, stderr = process.communicate()
+        finally:
+            _cold.discard(process)
+            process.terminate()
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def interrupt() -> None:
+    """Ends the commands that other threads wait for, as a Ctrl-C would."""
+    for process in list(_cold):
+        process.terminate()
+    if _worker:
+        _worker.interrupt()
 
 
 def run_warm(words: list[str]) -> Done:

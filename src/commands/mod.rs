@@ -9,6 +9,7 @@ mod first_stages;
 mod fixture;
 pub mod gate;
 mod golden;
+mod hunt;
 mod listings;
 mod lock;
 mod options;
@@ -57,6 +58,11 @@ enum Command {
         after_help = "Examples:\n  parity run --family qwen2_5_vl\n  parity run --model DIR --image a.png --prompt 'What is this?' --dtype bf16\n  parity run --model openai-community/gpt2 --trace dump.safetensors"
     )]
     Run(Box<run::RunArgs>),
+    /// Search for an input that breaks a port, shrink it, and say what triggers it
+    #[command(
+        after_help = "Examples:\n  parity hunt --model DIR --port python --artifact my_port.py --seconds 60\n  parity hunt --family llama --fault stale-slot"
+    )]
+    Hunt(Box<hunt::HuntArgs>),
     /// Judge a GGUF, ONNX or safetensors file's weights and settings against the checkpoint's
     #[command(
         after_help = "Example:\n  parity weights --model HuggingFaceTB/SmolLM2-135M-Instruct model-Q4_0.gguf"
@@ -158,6 +164,7 @@ fn execute(arguments: Vec<OsString>) -> Result<Outcome> {
     let judged = |report: Report| judge::outcome(&report, &[]);
     match cli.command {
         Command::Run(args) => run::run(&args, &context).map(judged),
+        Command::Hunt(args) => run::run(&args.into_run()?, &context).map(judged),
         Command::Weights(args) => weights::run(&args, &context).map(judged),
         Command::Compare(args) => compare::run(&args, &context).map(judged),
         Command::Selftest(args) => {

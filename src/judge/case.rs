@@ -279,7 +279,9 @@ impl<'a> CaseJudge<'a> {
         }
         assessment.report.label = output.label.map(str::to_owned);
         // Decode steps are many, so only those that fail are drawn.
-        if assessment.breach.is_some() || output.id.step == 0 && self.drawn < DRAWN_STAGES {
+        if assessment.breach.is_some()
+            || self.settings.draws && output.id.step == 0 && self.drawn < DRAWN_STAGES
+        {
             self.drawn += 1;
             assessment.report.detail = Some(assessment.detail(expected));
         }

@@ -5,7 +5,7 @@
 
 use crate::plan::served::ServerLimits;
 use crate::plan::weights::WeightLimits;
-use crate::plan::{CauseLimits, EndToEndLimits, NoiseModel, ProbeSchedule};
+use crate::plan::{CauseLimits, EndToEndLimits, HuntLimits, NoiseModel, ProbeSchedule};
 use crate::plan::{ChoiceLimits, Expected, ShareLimits, Tolerance};
 use crate::tensor::{DType, Tensor};
 
@@ -73,6 +73,7 @@ pub struct Contract {
     pub shares: ShareLimits,
     pub operations: OperationLimits,
     pub server: ServerLimits,
+    pub hunt: HuntLimits,
     /// For `compare`, which has no floor: f64, f32, f16 and bf16.
     fixed: [f64; 4],
 }
@@ -122,6 +123,16 @@ pub const CONTRACT: Contract = Contract {
         router_tie: 4.0,
         format_reach: 2.5,
         least_bits: 8,
+    },
+    hunt: HuntLimits {
+        draws: 4,
+        repeats: 2,
+        kept_tokens: 3,
+        beyond_chance: 10.0,
+        hang_seconds: 4.0,
+        hang_factor: 20.0,
+        first_call_seconds: 120.0,
+        second_wait: 4.0,
     },
     fixed: [1e-9, 1e-4, 4e-3, 2e-2],
 };

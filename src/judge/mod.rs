@@ -62,6 +62,8 @@ pub struct Settings<'a> {
     pub below_floor: bool,
     /// Give up at the first stage that is not a clear pass.
     pub is_fast_path: bool,
+    /// Draw the stages that pass too, for a report's page.
+    pub draws: bool,
     /// For ports that generate.
     pub vocabulary: Option<&'a dyn Vocabulary>,
     /// Adds a diagnosis to a breach.
@@ -81,6 +83,7 @@ impl<'a> Settings<'a> {
             fixed_limit: None,
             below_floor: false,
             is_fast_path: false,
+            draws: true,
             vocabulary: None,
             explain: None,
             folder: None,

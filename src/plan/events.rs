@@ -57,6 +57,12 @@ pub enum Event {
     BelowFloor(BelowFloor),
     /// Replaces any earlier one.
     Coverage(Coverage),
+    /// Replaces any earlier one.
+    Hunt(Box<super::Hunt>),
+    /// Failed cases that the report ends with, unless a breach or another of these comes after them.
+    Provisional(Vec<(CaseReport, Breach)>),
+    /// For a port whose dtype only its tensors show.
+    ComputesIn(crate::tensor::DType),
 }
 
 pub trait Events {

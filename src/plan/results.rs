@@ -132,6 +132,9 @@ pub struct Report {
     /// A map under which a trace's tensors would fit the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proposed_map: Option<String>,
+    /// What a hunt tried, beside the cases.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hunt: Option<super::Hunt>,
     pub cases: Vec<CaseReport>,
     /// Written from [`super::provenance::Provenance`], and read back whole whatever wrote it.
     pub provenance: Map<String, Value>,
@@ -316,6 +319,9 @@ pub struct Breach {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mixture: Option<String>,
     pub cause: Option<Cause>,
+    /// From a hunt: what an input needs to show the fault. It follows "the port".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<String>,
     /// The first wrong value inside a block.
     pub part: Option<String>,
     /// In a StableHLO module: the operation, such as `stablehlo.cosine`, and its `FILE:LINE`.

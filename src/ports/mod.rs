@@ -4,6 +4,7 @@
 pub mod adapter;
 pub mod dump;
 pub mod iree;
+pub mod live;
 pub mod openai;
 pub mod recorded;
 pub mod stablehlo;
@@ -29,7 +30,7 @@ pub struct Runtime {
 }
 
 /// The first is the default. [`trace::RUNTIME`] is chosen by `--trace`.
-pub const RUNTIMES: [&Runtime; 8] = [
+pub const RUNTIMES: [&Runtime; 9] = [
     &iree::RUNTIME,
     &adapter::mlx::RUNTIME,
     &adapter::mlx_lm::RUNTIME,
@@ -38,6 +39,7 @@ pub const RUNTIMES: [&Runtime; 8] = [
     &adapter::mlxcel::RUNTIME,
     &stablehlo::RUNTIME,
     &openai::RUNTIME,
+    &adapter::python::RUNTIME,
 ];
 
 /// What the user asked of a runtime. One that has no use for a setting refuses it.
@@ -59,6 +61,8 @@ pub struct Job<'a> {
     pub tolerance: Option<Tolerance>,
     /// Whether the reference is a golden, whose tensors the port must be able to go on from.
     pub is_replay: bool,
+    /// Whether parity chooses its inputs, as in a hunt.
+    pub is_driven: bool,
     pub iree: iree::Options<'a>,
     pub adapter: &'a adapter::Options,
     pub trace: Option<&'a Path>,
@@ -122,6 +126,11 @@ pub trait Candidate {
     /// Does what may take long: compiling, or running a child process. `has_time` says whether the
     /// reference is still starting, so that work done ahead costs nothing.
     fn start<'s>(&'s self, events: &'s dyn Events, has_time: &dyn Fn() -> bool) -> Result<Started<'s>>;
+
+    /// Starts it in place of [`Self::start`], to stay loaded for inputs that parity chooses.
+    fn live<'s>(&'s self, _events: &'s dyn Events) -> Result<live::Live<'s>> {
+        Err(live::cannot_be_driven())
+    }
 
     /// Every stage passed, against a reference of this origin.
     fn passed(&self, _origin: &str) -> Result<()> {

@@ -23,7 +23,7 @@ const COMPILED_EXTENSION: &str = "vmfb";
 #[derive(Args, Clone, Debug, Default)]
 #[group(id = "stablehlo")]
 pub struct Options {
-    /// A StableHLO module's arguments: a tensor file, with arg0, arg1, ... or the arguments' own names
+    /// A StableHLO module's arguments: a tensor file, with arg0, arg1, ... or their own names. For another port, a trace whose inputs it replays
     #[arg(long, value_name = "FILE")]
     pub inputs: Option<PathBuf>,
     /// The module's function to run [default: main, or the only public one]
@@ -33,7 +33,8 @@ pub struct Options {
 
 impl Options {
     pub fn check(&self, runtime: &Runtime) -> Result<()> {
-        if (self.inputs.is_some() || self.entry.is_some()) && runtime.name != RUNTIME.name {
+        let has_no_use = self.inputs.is_some() && runtime.name == trace::RUNTIME.name;
+        if has_no_use || self.entry.is_some() && runtime.name != RUNTIME.name {
             refuse!("--inputs and --entry are for --port stablehlo. Give that, or leave them out.");
         }
         Ok(())

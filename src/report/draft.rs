@@ -17,6 +17,7 @@ pub struct Draft {
     places: HashMap<(usize, StageId), usize>,
     /// Each with its case, which may not have been planned yet.
     backdrops: Vec<(usize, RowLabels)>,
+    provisional: Vec<(CaseReport, Breach)>,
 }
 
 /// Puts decode steps before their request's tokens, and says why the rest was not run.
@@ -69,6 +70,9 @@ impl Draft {
                 case.answers.push(answer);
             }
             Event::Breach(breach) => self.add_breach(*breach),
+            Event::Hunt(hunt) => report.hunt = Some(*hunt),
+            Event::Provisional(failed) => self.provisional = failed,
+            Event::ComputesIn(dtype) => report.dtype = Some(dtype.to_string()),
             Event::CaseEnded { case, reason } => {
                 close(&mut report.cases[case], reason.as_deref().unwrap_or("the port never gave it"))
             }
@@ -84,6 +88,7 @@ impl Draft {
     }
 
     fn add_breach(&mut self, breach: Breach) {
+        self.provisional.clear();
         let report = &mut self.report;
         let is_same = |other: &&mut Breach| other.case == breach.case && other.stage == breach.stage;
         let is_first = report.first_breach.is_none();
@@ -96,7 +101,23 @@ impl Draft {
 
     /// Ends the run. The verdict stays `incomplete` until the judge gives another.
     pub fn close(&mut self, error: Option<String>) {
+        for (mut case, mut breach) in std::mem::take(&mut self.provisional) {
+            if self.report.cases.iter().any(|known| known.name == case.name) {
+                case.name += "-as-found";
+                breach.case.clone_from(&case.name);
+            }
+            self.report.cases.push(case);
+            self.add_breach(breach);
+        }
         let report = &mut self.report;
+        if report.hunt.is_some() {
+            // The cases are a few of the hunt's inputs, and its edges say what all of them left out.
+            report.coverage.unexercised.clear();
+            report.coverage.unexercised_config.clear();
+        }
+        if let Some((breach, hunt)) = report.first_breach.as_mut().zip(report.hunt.as_mut()) {
+            breach.trigger = hunt.trigger.take();
+        }
         let reason = match (&report.first_breach, &error) {
             (Some(breach), None) => format!("the run stopped at {} of case {}", breach.stage, breach.case),
             _ => "the run ended before it".to_owned(),

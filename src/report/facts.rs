@@ -78,7 +78,7 @@ pub fn remarks(report: &Report) -> Vec<String> {
     let misses = misses.map(|(misses, stage)| {
         format!("under --atol and --rtol, the reference misses its own truth in {misses} elements of {stage}")
     });
-    let notes = report.notes.iter().cloned();
+    let notes = report.notes.iter().cloned().chain(report.hunt.iter().flat_map(|hunt| hunt.remarks()));
     notes.chain(loss).chain(agreement(report)).chain(misses).chain(how_to_go_on(report)).collect()
 }
 

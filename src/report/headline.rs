@@ -83,7 +83,9 @@ impl Breached<'_> {
             (None, _) => String::new(),
         };
         let known = self.stage.known.as_ref().map(|reason| format!(" Known: {reason}")).unwrap_or_default();
-        format!("{} {finding}{search}{known}", breach.stage)
+        let trigger =
+            breach.trigger.as_ref().map(|trigger| format!(" The port {trigger}.")).unwrap_or_default();
+        format!("{} {finding}{search}{trigger}{known}", breach.stage)
     }
 }
 
@@ -167,6 +169,14 @@ impl Report {
             .find(|stage| stage.status == Status::NotRun)
             .and_then(|stage| Some((&stage.name, stage.reason.as_ref()?)));
         match (self.verdict, &self.error, first_reason) {
+            (Verdict::Pass, ..) if self.hunt.is_some() => {
+                self.hunt.iter().map(|hunt| hunt.clean_finding()).collect()
+            }
+            (_, Some(error), _) if self.hunt.is_some() => self
+                .hunt
+                .iter()
+                .map(|hunt| format!("No fault was found in {}, and then {error}", hunt.extent()))
+                .collect(),
             (Verdict::Pass, ..) => {
                 let partial = self.why_partial().map(|why| format!(" The verdict is partial: {why}."));
                 let cases = counted(self.cases.len(), "case");

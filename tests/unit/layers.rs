@@ -7,7 +7,7 @@ use std::path::Path;
 const LAYERS: [&[&str]; 11] = [
     &["extension"],
     &["commands", "recorder"],
-    &["diagnosis"],
+    &["diagnosis", "hunt"],
     &["operations"],
     &["ports", "references", "judge", "report"],
     &["plan"],

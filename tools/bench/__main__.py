@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, flat, gates, narrow_cpu, operations, oracle, runs, servers
+from . import checks, comparers, engine, flat, gates, hunts, narrow_cpu, operations, oracle, runs, servers
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -16,7 +16,7 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "flat", "gate", "operations", "port-on-avx2", "server", "SmolVLM"]
+PARTS = ["compare", "check", "fixture", "flat", "gate", "hunt", "operations", "port-on-avx2", "server", "SmolVLM"]
 PARTS += [*oracle.PARTS, *FULL_SIZE]
 
 
@@ -31,6 +31,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from flat.rows(folder)
     elif part == "gate":
         yield from gates.rows(folder)
+    elif part == "hunt":
+        yield from hunts.rows(folder)
     elif part == "operations":
         yield from operations.rows(folder)
     elif part == "port-on-avx2":

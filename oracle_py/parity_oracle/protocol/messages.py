@@ -74,10 +74,14 @@ class LoadModule(Message):
     function: str
 
 
-# To a family's model; the first goes to any model.
+# To a family's model; the first two go to any model.
 
 
 class Origin(Message):
+    pass
+
+
+class Edges(Message):
     pass
 
 
@@ -114,6 +118,14 @@ class Inputs(Message):
 class PlanSuite(Message):
     most_tokens: int
     request: Request | None
+
+
+class ReuseSurveys(Message):
+    is_on: bool
+
+
+class SuiteInputs(Message):
+    index: int
 
 
 class CaptureCase(Message):

@@ -5,6 +5,7 @@ from torch import Tensor
 from ..backends.transformers.tokenising import note
 from ..engine.routing.state import Counts, Settled
 from ..engine.session import Session
+from ..evidence.edges import edges_of
 from ..protocol import messages
 from ..protocol.limits import ChoiceLimits
 from ..protocol.request import Tokenisation
@@ -28,6 +29,8 @@ class FamilyOracle(Endpoint):
         match message:
             case messages.Origin():
                 return self._family.oracle.backend.origin
+            case messages.Edges():
+                return edges_of(self._family.oracle.backend)
             case messages.Notes():
                 return sorted(self._notes)
             case messages.PlanRequest(request):

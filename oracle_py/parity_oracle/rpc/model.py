@@ -1,5 +1,6 @@
 """What Rust asks of a model that has no family."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ..backends.transformers.body import has_a_body
 from ..engine.instrument import InstrumentedModel
 from ..engine.passes import MixedPrecision
 from ..engine.structure import is_within
+from ..evidence.edges import edges_of
 from ..evidence.pairing.steps import pair
 from ..protocol import messages, served
 from ..protocol.errors import MissingError
@@ -21,6 +23,7 @@ from ..scripts.flat.script import FlatScript
 from ..scripts.flat.steps import is_flat
 from ..scripts.names import Place, parse
 from ..scripts.trace import Dumped, TraceScript
+from .repeated import RepeatedTrace, Survey
 from .served import ServerOracle
 from .trace import Trace
 
@@ -37,6 +40,8 @@ class ModelOracle(Endpoint):
     def __init__(self, backend: Backend, source: messages.Source | None = None) -> None:
         self._source = source
         self._suite: list[suite.Case] = []
+        self._reuses_surveys = False
+        self._surveys: dict[Hashable, Survey] = {}
         self._take(backend)
 
     def _take(self, backend: Backend) -> None:
@@ -64,6 +69,11 @@ class ModelOracle(Endpoint):
                 return pair(self._oracle, dict(tensors), request, dtype)
             case served.OpenServer():
                 return ServerOracle(self._oracle, message)
+            case messages.ReuseSurveys(is_on):
+                self._reuses_surveys = is_on
+                return None
+            case messages.ReadTrace() if self._reuses_surveys:
+                return RepeatedTrace(self._read_trace(message), self._surveys)
             case messages.ReadTrace():
                 return self._read_trace(message)
             case messages.Capture(request, dtype, new_tokens):
@@ -71,6 +81,10 @@ class ModelOracle(Endpoint):
             case messages.PlanSuite(most_tokens, request):
                 self._suite, notes = suite.cases(self._backend, most_tokens, request)
                 return [SuiteCase(case.name, case.purpose) for case in self._suite], notes
+            case messages.SuiteInputs(index):
+                return list(self._suite[index].inputs.items())
+            case messages.Edges():
+                return edges_of(self._backend)
             case messages.CaptureCase(index, dtype):
                 case = self._suite[index]
                 return capture(self._whole_oracle(), case.inputs, dtype, case.new_tokens, stops=False)

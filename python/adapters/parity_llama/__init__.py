@@ -3,7 +3,10 @@
 from parity_child import leaving_on_error
 from parity_child.job import Job
 
+from .live import open_port
 from .run import run
+
+__all__ = ["main", "open_port"]
 
 
 def main(job_path: str) -> None:

@@ -1,5 +1,5 @@
-// Runs one prompt through llama.cpp and writes its layers' outputs. It is compiled against the
-// user's own headers, since llama.cpp's structs change between releases.
+// Runs one prompt through llama.cpp, or one batch after another, and writes its layers' outputs. It is
+// compiled against the user's own headers, since llama.cpp's structs change between releases.
 //
 // Arguments are KEY=VALUE. Each record of the output is a line "NAME ROWS WIDTH" and then
 // ROWS * WIDTH values of four bytes: ids for "tokens", and otherwise f32.
@@ -96,11 +96,15 @@ class Decoder {
     llama_context *context;
     llama_pos position = 0;
 
-    Decoder(llama_model *model, size_t tokens) : vocabulary_size(llama_vocab_n_tokens(llama_model_get_vocab(model))) {
+    Decoder(llama_model *model, size_t tokens, int sequences = 1)
+        : vocabulary_size(llama_vocab_n_tokens(llama_model_get_vocab(model))) {
         llama_context_params settings = llama_context_default_params();
         settings.n_ctx = tokens + std::stoi(arguments["new_tokens"]);
         settings.n_threads = settings.n_threads_batch = std::stoi(arguments["threads"]);
         settings.flash_attn_type = flash_attention();
+        settings.n_seq_max = sequences;
+        // With one cache for all sequences, a batch's rows go through the layers in their order.
+        settings.kv_unified |= sequences > 1;
         settings.cb_eval = on_node;
         for (int type = 0; type < GGML_TYPE_COUNT; type++) {
             const char *name = ggml_type_name(ggml_type(type));
@@ -112,6 +116,13 @@ class Decoder {
 
     // One step of the trace. The last `outputs` tokens get logits.
     void decode(const std::vector<llama_token> &tokens, size_t outputs) {
+        std::vector<llama_pos> positions(tokens.size());
+        for (llama_pos &own : positions) own = position++;
+        decode(tokens, positions, std::vector<llama_seq_id>(tokens.size()), outputs);
+    }
+
+    void decode(const std::vector<llama_token> &tokens, const std::vector<llama_pos> &positions,
+                const std::vector<llama_seq_id> &sequences, size_t outputs) {
         record("tokens", 1, tokens.size(), tokens.data());
         for (size_t start = 0; start < tokens.size(); start += llama_n_batch(context)) {
             int count = std::min<size_t>(llama_n_batch(context), tokens.size() - start);
@@ -119,9 +130,9 @@ class Decoder {
             batch.n_tokens = count;
             for (int at = 0; at < count; at++) {
                 batch.token[at] = tokens[start + at];
-                batch.pos[at] = position++;
+                batch.pos[at] = positions[start + at];
                 batch.n_seq_id[at] = 1;
-                batch.seq_id[at][0] = 0;
+                batch.seq_id[at][0] = sequences[start + at];
                 batch.logits[at] = start + at + outputs >= tokens.size();
             }
             if (llama_decode(context, batch)) leave(FAILED, "llama_decode failed");
@@ -168,6 +179,35 @@ static void run_text(llama_model *model) {
     Decoder decoder(model, tokens.size());
     decoder.decode(tokens, std::stoi(arguments["outputs"]));
     decoder.generate();
+}
+
+static void print_build(FILE *to) {
+    for (const std::string &backend : backends) fprintf(to, "backend: %s\n", backend.c_str());
+    fprintf(to, "%s\n%s\n", ggml_version(), ggml_commit());
+}
+
+// Each call on stdin is whether to forget the cache, a count, and that many tokens, each with its position
+// and its sequence. Its records end with an empty one, whose width is the most sequences that a call may have.
+static void serve(llama_model *model) {
+    // A recurrent model's batch is taken apart by sequence, which reorders its rows.
+    bool is_reordered = llama_model_is_recurrent(model) || llama_model_is_hybrid(model);
+    int most = is_reordered ? 1 : std::stoi(arguments["sequences"]), is_new;
+    Decoder decoder(model, std::stoi(arguments["context"]), most);
+    for (size_t count, calls = 0; scanf("%d %zu", &is_new, &count) == 2; calls++) {
+        std::vector<int32_t> tokens(count), positions(count), sequences(count);
+        for (size_t at = 0; at < count; at++) {
+            if (scanf("%d %d %d", &tokens[at], &positions[at], &sequences[at]) != 3) leave(FAILED, "a call is cut off");
+        }
+        // As its server frees a slot: the cells are given up, and their values stay.
+        for (int sequence = 0; is_new && sequence < most; sequence++) {
+            llama_memory_seq_rm(llama_get_memory(decoder.context), sequence, -1, -1);
+        }
+        decoder.decode(tokens, positions, sequences, count);
+        if (!calls) print_build(stdout);
+        fflush(stdout);
+        record("end", 0, most, "");
+        fflush(out);
+    }
 }
 
 #ifdef WITH_MTMD
@@ -256,9 +296,8 @@ int main(int count, char **words) {
 #ifdef WITH_MTMD
     run_pictures(model);
 #else
-    run_text(model);
+    arguments.count("context") ? serve(model) : run_text(model);
 #endif
-    for (const std::string &backend : backends) printf("backend: %s\n", backend.c_str());
-    printf("%s\n%s\n", ggml_version(), ggml_commit());
+    print_build(stdout);
     return fclose(out) ? FAILED : 0;
 }

@@ -1,8 +1,7 @@
 """Turns the dumper's records into a trace under the model's module paths."""
 
 from collections import defaultdict
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +14,17 @@ _QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 TOWERS = ("idefics3", "smolvlm", *_QWEN)
 
 
-def read_steps(path: Path) -> list[Step]:
-    """llama.cpp cuts a long prompt into batches. Their rows are joined again."""
+def read_steps(file: BinaryIO) -> list[Step]:
+    """Up to the file's end, or a record named `end`. llama.cpp cuts a long prompt into batches, which are joined."""
     steps: list[dict[str, list[NDArray[Any]]]] = []
-    with path.open("rb") as file:
-        while line := file.readline():
-            name, rows, width = line.decode().split()
-            if name == "tokens":
-                steps.append(defaultdict(list))
-            values = np.fromfile(file, np.int32 if name == "tokens" else np.float32, int(rows) * int(width))
-            steps[-1][name].append(values.reshape(int(rows), int(width)))
+    while line := file.readline():
+        name, rows, width = line.decode().split()
+        if name == "tokens":
+            steps.append(defaultdict(list))
+        values = np.frombuffer(file.read(4 * int(rows) * int(width)), np.int32 if name == "tokens" else np.float32)
+        steps[-1][name].append(values.reshape(int(rows), int(width)))
+        if name == "end":
+            break
     return [{name: np.concatenate(parts) for name, parts in step.items()} for step in steps]
 
 

@@ -22,14 +22,37 @@ _COMPLAINT = re.compile(r"error|fail|assert|requires|^parity:", re.IGNORECASE)
 def _dump(program: Path, arguments: dict[str, object]) -> subprocess.CompletedProcess[str]:
     words = [f"{key}={value}" for key, value in arguments.items()]
     done = subprocess.run([program, *words], capture_output=True, text=True, errors="replace")
-    if done.returncode == 0:
-        return done
-    complaints = [line.removeprefix("parity: ") for line in done.stderr.splitlines() if _COMPLAINT.search(line)]
-    said = "; ".join(dict.fromkeys(complaints[:1] + complaints[-1:])) or done.stderr[-300:]
-    if done.returncode == BAD_INPUT:
-        raise InputError(f"{said}. Convert the model again, or change the flags.")
-    how = signal.Signals(-done.returncode).name if done.returncode < 0 else f"exit code {done.returncode}"
-    raise RuntimeFailedError(f"the runtime crashed with {how}. The fault is its own, and it said: {said}")
+    if done.returncode:
+        raise failure(done.returncode, done.stderr)
+    return done
+
+
+def failure(code: int, log: str) -> Exception:
+    complaints = [line.removeprefix("parity: ") for line in log.splitlines() if _COMPLAINT.search(line)]
+    said = "; ".join(dict.fromkeys(complaints[:1] + complaints[-1:])) or log[-300:]
+    if code == BAD_INPUT:
+        return InputError(f"{said}. Convert the model again, or change the flags.")
+    how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+    return RuntimeFailedError(f"the runtime crashed with {how}. The fault is its own, and it said: {said}")
+
+
+def settings(job: Job, build: Build) -> dict[str, object]:
+    return {
+        "model": job.artifact,
+        "new_tokens": job.request["max_new_tokens"],
+        "threads": job.threads,
+        "cache_type": job.options["cache_type"] or "",
+        "flash_attention": job.options["flash_attention"] or "",
+        **{f"backends{at}": folder for at, folder in enumerate(build.backend_folders())},
+    }
+
+
+def described(job: Job, listing: dict[str, Any], printed: str, log: str, result: Result) -> None:
+    """Adds the build and its arithmetic, from what the dumper has printed."""
+    version, commit = printed.splitlines()[-2:]
+    backends = re.findall(r"^backend: (.*)", printed, re.MULTILINE)
+    result.versions = {"ggml": version, "ggml commit": commit, "device": ", ".join(backends)}
+    _arithmetic(job, listing, log, backends, result)
 
 
 def _arithmetic(job: Job, listing: dict[str, Any], log: str, backends: list[str], result: Result) -> None:
@@ -67,27 +90,18 @@ def run(job: Job) -> None:
     if pictures and config.get("model_type") not in TOWERS:
         raise InputError(f"parity can follow mtmd for {', '.join(TOWERS)} only. Leave out --image and --mmproj.")
     (scratch / "prompt").write_bytes(prompt_for(job, listing["facts"], result.changes).encode())
-    arguments = {
-        "model": job.artifact,
+    arguments = settings(job, build) | {
         "projector": job.options["mmproj"],
         "prompt": scratch / "prompt",
         "marker": MARKER,
         **{f"picture{at}": picture for at, picture in enumerate(pictures)},
-        "new_tokens": job.request["max_new_tokens"],
         "outputs": OUTPUT_ROWS,
-        "threads": job.threads,
-        "cache_type": job.options["cache_type"] or "",
-        "flash_attention": job.options["flash_attention"] or "",
-        **{f"backends{at}": folder for at, folder in enumerate(build.backend_folders())},
         "out": scratch / "records",
     }
     done = _dump(build.dumper(Path(job.cache, "llama.cpp"), with_pictures=bool(pictures)), arguments)
-    version, commit = done.stdout.splitlines()[-2:]
-    backends = re.findall(r"^backend: (.*)", done.stdout, re.MULTILINE)
-    result.versions = {"ggml": version, "ggml commit": commit, "device": ", ".join(backends)}
-
-    steps = read_steps(scratch / "records")
+    with (scratch / "records").open("rb") as records:
+        steps = read_steps(records)
     trace, result.last_rows = as_trace(steps, Modules(job, listing), config)
-    _arithmetic(job, listing, done.stderr, backends, result)
+    described(job, listing, done.stdout, done.stderr, result)
     result.changes.append(f"The build is the one in {build.root}. Each new token is the argmax of its logits.")
     job.finish(trace, result)

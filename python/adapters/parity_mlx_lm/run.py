@@ -51,7 +51,7 @@ def _widening(config: dict[str, Any]) -> tuple[Any, Any]:
     return type(original.__name__, (original,), {"sanitize": sanitize}), arguments
 
 
-def _load(job: Job) -> Any:
+def load(job: Job) -> Any:
     try:
         model, _ = load_model(Path(job.folder), get_model_classes=_widening if job.dtype == "f32" else _get_classes)
     except (ValueError, TypeError, KeyError, AttributeError, FileNotFoundError) as error:
@@ -64,7 +64,7 @@ def _load(job: Job) -> Any:
     return model
 
 
-def _main_dtype(model: Any) -> str:
+def main_dtype(model: Any) -> str:
     sizes: Counter[Any] = Counter()
     for _, weight in tree_flatten(model.parameters()):
         sizes[weight.dtype] += weight.size
@@ -93,20 +93,37 @@ def _watch(layer: Any, outputs: list[Any]) -> None:
     object.__setattr__(layer, "__class__", type(original.__name__, (original,), {"__call__": call}))
 
 
+class Watched:
+    """A model whose calls give each layer's output too."""
+
+    def __init__(self, model: Any, job: Job) -> None:
+        stack, self._model = _stack_of(len(model.layers), job.parameters), model
+        self._outputs: dict[str, list[Any]] = {f"{stack}.{at}": [] for at in range(len(model.layers))}
+        for layer, calls in zip(model.layers, self._outputs.values(), strict=True):
+            _watch(layer, calls)
+
+    def __call__(self, ids: Any, cache: Any) -> dict[str, Any]:
+        for calls in self._outputs.values():
+            calls.clear()
+        tensors = {"output.logits": self._model(ids, cache=cache)}
+        for name, calls in self._outputs.items():
+            tensors |= {f"{name}#{at}" if at else name: output for at, output in enumerate(calls)}
+        return tensors
+
+
+def versions() -> dict[str, str]:
+    return {"mlx": importlib.metadata.version("mlx"), "mlx-lm": mlx_lm.__version__}
+
+
 def _trace(model: Any, job: Job) -> dict[str, Any]:
-    stack = _stack_of(len(model.layers), job.parameters)
-    outputs: dict[str, list[Any]] = {f"{stack}.{at}": [] for at in range(len(model.layers))}
-    for layer, calls in zip(model.layers, outputs.values(), strict=True):
-        _watch(layer, calls)
+    watched = Watched(model, job)
     trace: dict[str, Any] = {}
     given: Any = mx.load(job.inputs)
     ids, cache = given["input_ids"], make_prompt_cache(model)
     for step in range(job.new_tokens):
-        logits = model(ids, cache=cache)
-        tensors = {"input.input_ids": ids, "output.logits": logits[:, -LOGIT_ROWS:]}
-        for name, calls in outputs.items():
-            tensors |= {f"{name}#{at}" if at else name: output for at, output in enumerate(calls)}
-            calls.clear()
+        tensors = watched(ids, cache)
+        logits = tensors["output.logits"]
+        tensors |= {"input.input_ids": ids, "output.logits": logits[:, -LOGIT_ROWS:]}
         mx.eval(tensors)
         trace |= {f"step.{step}.{name}" if step else name: tensor for name, tensor in tensors.items()}
         ids = logits[:, -1:].argmax(-1).astype(ids.dtype)
@@ -114,7 +131,7 @@ def _trace(model: Any, job: Job) -> dict[str, Any]:
 
 
 def run(job: Job) -> None:
-    model = _load(job)
+    model = load(job)
     try:
         trace = _trace(model, job)
     except Exception as error:
@@ -122,10 +139,10 @@ def run(job: Job) -> None:
     mx.save_safetensors(job.out, trace)
     device = "GPU" if mx.default_device() == mx.gpu else "CPU"
     facts = {
-        "versions": {"mlx": importlib.metadata.version("mlx"), "mlx-lm": mlx_lm.__version__},
+        "versions": versions(),
         "changes": [
             f"It ran on the {device}, with the prompt in one piece. Each new token is the argmax of its logits."
         ],
-        "dtype": _main_dtype(model),
+        "dtype": main_dtype(model),
     }
     Path(job.result).write_text(json.dumps(facts), encoding="utf-8")

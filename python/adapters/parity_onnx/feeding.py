@@ -25,6 +25,13 @@ class Step:
     values: dict[Graph, Tensors] = field(default_factory=dict)
 
 
+@dataclass
+class State:
+    # The caches and an encoder's output, by the inputs that take them.
+    carried: Tensors = field(default_factory=dict)
+    seen: int = 0
+
+
 def presents(graph: Graph) -> dict[str, str]:
     """The output that each cache goes on from. What an encoder's states give is only in the prompt's outputs."""
     pasts = cache_inputs(graph)
@@ -109,25 +116,28 @@ class Feeder:
         mask = np.concatenate([mask, np.ones_like(tokens)], axis=1)
         return {ids_name: tokens, "attention_mask": mask, "position_ids": mask.sum(-1, keepdims=True) - 1}
 
+    def feed(self, step: Step, state: State) -> NDArray[Any]:
+        """Runs one step, and moves `state` on. Gives the decoder's first result."""
+        export, given, is_later = self._export, step.arguments, state.seen > 0
+        if export.encoder and not is_later:
+            encoded = self._call(export.encoder, given, step)
+            mask = given.get("attention_mask", np.ones(encoded.shape[:2]))
+            state.carried = {ENCODED: encoded, "encoder_attention_mask": mask}
+        graph = export.later if is_later and export.later else export.first
+        own = {"input_ids": given["decoder_input_ids"]} if export.encoder else given
+        first_result = self._call(graph, own | state.carried | self._embedded(own, step), step, state.seen)
+        for past, present in presents(export.later).items() if export.later else ():
+            if present in step.values[graph] and not (is_later and ".encoder." in past):
+                state.carried[past] = step.values[graph].pop(present)
+        state.seen += own["input_ids"].shape[1] if "input_ids" in own else 0
+        return first_result
+
     def run(self, given: Tensors, new_tokens: int) -> list[Step]:
-        export, steps, carried, seen = self._export, [Step(given)], {}, 0
+        export, steps, state = self._export, [Step(given)], State()
         ids_name = "decoder_input_ids" if export.encoder else "input_ids"
-        if export.encoder:
-            encoded = self._call(export.encoder, given, steps[0])
-            carried = {
-                ENCODED: encoded,
-                "encoder_attention_mask": given.get("attention_mask", np.ones(encoded.shape[:2])),
-            }
-        for index in range(new_tokens):
-            step, graph = steps[-1], export.later if index and export.later else export.first
-            own = {"input_ids": step.arguments[ids_name]} if export.encoder else step.arguments
-            first_result = self._call(graph, own | carried | self._embedded(own, step), step, seen)
-            is_last = export.later is None or index + 1 == new_tokens
-            if is_last or (arguments := self._next(step.arguments, ids_name, first_result)) is None:
-                break
-            for past, present in presents(export.later or graph).items():
-                if present in step.values[graph] and not (index and ".encoder." in past):
-                    carried[past] = step.values[graph].pop(present)
-            seen += step.arguments[ids_name].shape[1]
+        while True:
+            first_result = self.feed(steps[-1], state)
+            is_last = export.later is None or len(steps) == new_tokens
+            if is_last or (arguments := self._next(steps[-1].arguments, ids_name, first_result)) is None:
+                return steps
             steps.append(Step(arguments))
-        return steps

@@ -67,7 +67,7 @@ class Sessions:
             raise RuntimeFailedError(f"the runtime failed, and said: {error}") from error
 
 
-def _fields(graph: Graph, export: Export, config: dict[str, Any], changes: list[str]) -> dict[str, str]:
+def fields_of(graph: Graph, export: Export, config: dict[str, Any], changes: list[str]) -> dict[str, str]:
     """The name in the trace of each of the graph's results."""
     own = results(graph)
     if graph not in (export.first, export.later):
@@ -82,7 +82,7 @@ def _fields(graph: Graph, export: Export, config: dict[str, Any], changes: list[
     return {f"output.{field}": name for name, field in fields.items()}
 
 
-def _layers(graph: Graph, job: Job, listing: dict[str, Any], changes: list[str]) -> dict[str, str]:
+def layers_of(graph: Graph, job: Job, listing: dict[str, Any], changes: list[str]) -> dict[str, str]:
     places = listing["facts"]["users"][graph.label].items()
     layers = layer_outputs(
         graph, {job.parameters[name]: at for name, at in places if name in job.parameters}, results(graph)[0]
@@ -111,20 +111,29 @@ def _result(step: Step) -> Any:
     return step.values[graph][results(graph)[0]]
 
 
-def _change(steps: list[Step], others: list[Step]) -> float:
+def change_of(steps: list[Step], others: list[Step]) -> float:
     """In the result: relative, and the largest of any step."""
     pairs = ([_result(side).astype(np.float64) for side in both] for both in zip(steps, others, strict=True))
     return max(0.0 if np.array_equal(a, b) else float(np.linalg.norm(a - b) / np.linalg.norm(a)) for a, b in pairs)
 
 
-def run(job: Job) -> None:
-    export, listing, config = Export.read(list(map(Path, job.options["files"]))), job.read_listing(), job.read_config()
-    if any(
-        node.op_type in ("QuantizeLinear", "QLinearMatMul", "QLinearConv")
-        for graph in export.graphs()
-        for node in graph.nodes
-    ):
+def read_export(job: Job) -> Export:
+    export = Export.read(list(map(Path, job.options["files"])))
+    kinds = {node.op_type for graph in export.graphs() for node in graph.nodes}
+    if kinds & {"QuantizeLinear", "QLinearMatMul", "QLinearConv"}:
         raise InputError("parity has no baseline for statically quantised activations. Use `parity weights`.")
+    return export
+
+
+def state_arithmetic(job: Job, listing: dict[str, Any], step: Step, result: Result) -> None:
+    result.dtypes = job.matmul_inputs(listing)
+    result.dtype = "f16" if _result(step).dtype == np.float16 or listing["facts"]["is_f16"] else "f32"
+    roundings = ", ".join(sorted(set(result.dtypes.values()))) or result.dtype
+    result.changes.append(f"The baseline computes in {result.dtype}, and rounds activations to {roundings}.")
+
+
+def run(job: Job) -> None:
+    export, listing, config = read_export(job), job.read_listing(), job.read_config()
     result, output = Result({"onnxruntime": onnxruntime.__version__}), results(export.first)[0]
     if not (given := load_file(job.inputs)):
         given = drawn(export, config)
@@ -138,15 +147,15 @@ def run(job: Job) -> None:
             with_decoder_prompt(given, config) if has_decoder else given, new_tokens
         )
 
-    fields = {graph: _fields(graph, export, config, result.changes) for graph in export.graphs()}
+    fields = {graph: fields_of(graph, export, config, result.changes) for graph in export.graphs()}
     plain = steps(Sessions(job.threads), given)
-    names = {graph: _layers(graph, job, listing, result.changes) | fields[graph] for graph in export.graphs()}
+    names = {graph: layers_of(graph, job, listing, result.changes) | fields[graph] for graph in export.graphs()}
     watching = Sessions(job.threads, names)
     watched = steps(watching, given)
     if job.options["padded"] and (batch := padded_batch(export, given, config)):
         save_trace(_trace(steps(watching, batch), names, config), job.options["padded"])
 
-    if change := _change(plain, watched):
+    if change := change_of(plain, watched):
         save_trace(_trace(plain, fields, config), job.unwatched)
         result.changes.append(
             f"Reading the layers moved {output} by {change:.1e}, so the file as it is was judged too, as `unwatched`."
@@ -154,13 +163,10 @@ def run(job: Job) -> None:
     else:
         result.changes.append(f"Reading the layers left {output} as it was, bit for bit.")
 
-    result.dtypes = job.matmul_inputs(listing)
-    result.dtype = "f16" if _result(plain[0]).dtype == np.float16 or listing["facts"]["is_f16"] else "f32"
-    roundings = ", ".join(sorted(set(result.dtypes.values()))) or result.dtype
-    result.changes.append(f"The baseline computes in {result.dtype}, and rounds activations to {roundings}.")
+    state_arithmetic(job, listing, plain[0], result)
     if "uint8" in result.dtypes.values():
         precise = steps(Sessions(job.threads, x64quantprecision="1"), given, 1)
-        if change := _change(plain[:1], precise):
+        if change := change_of(plain[:1], precise):
             result.changes.append(
                 f"Its 8-bit products saturate on this CPU, which moves {output} by {change:.1e}. "
                 "Quantising with reduce_range avoids that, and so does session.x64quantprecision."

@@ -69,12 +69,25 @@ struct Matrix {
     no_diagnosis: bool,
     reproducer_weights: bool,
     diagnosis_seconds: Option<u64>,
+    url: Option<String>,
+    served_model: Option<String>,
+    token_budget: Option<u64>,
+    request_seconds: Option<u64>,
+    port_python: Option<String>,
+    without: Vec<String>,
+    max_tokens: Option<u64>,
+    step_seconds: Option<u64>,
+    /// Makes it a hunt, as either of the next two does.
+    hunt: bool,
+    seconds: Option<u64>,
+    max_inputs: Option<u64>,
+    seed: Option<u64>,
 }
 
 #[derive(Clone, Default)]
 pub struct Job {
     pub name: String,
-    /// `run`, then its flags.
+    /// `run` or `hunt`, then its flags.
     pub words: Vec<String>,
     pub known: Vec<KnownBreach>,
     /// Its `files` are left to be hashed when the run begins.
@@ -160,6 +173,17 @@ impl Matrix {
             ("oracle-device", self.oracle_device.iter().map(word).collect()),
             ("ray", self.ray.iter().map(word).collect()),
             ("diagnosis-seconds", self.diagnosis_seconds.iter().map(u64::to_string).collect()),
+            ("url", self.url.iter().map(word).collect()),
+            ("served-model", self.served_model.iter().map(word).collect()),
+            ("token-budget", self.token_budget.iter().map(u64::to_string).collect()),
+            ("request-seconds", self.request_seconds.iter().map(u64::to_string).collect()),
+            ("port-python", self.port_python.iter().map(path).collect()),
+            ("without", self.without.iter().map(word).collect()),
+            ("max-tokens", self.max_tokens.iter().map(u64::to_string).collect()),
+            ("step-seconds", self.step_seconds.iter().map(u64::to_string).collect()),
+            ("seconds", self.seconds.iter().map(u64::to_string).collect()),
+            ("max-inputs", self.max_inputs.iter().map(u64::to_string).collect()),
+            ("seed", self.seed.iter().map(u64::to_string).collect()),
         ];
         let switches = [
             ("--golden", self.golden),
@@ -228,6 +252,8 @@ impl Matrix {
     }
 
     fn jobs(&self, base: &Path) -> Result<Vec<Job>> {
+        // Refused first, so that a password in it reaches no file of the gate.
+        self.url.as_deref().map(crate::ports::openai::base_url).transpose()?;
         let mut name = self.name.as_deref().map(tidy);
         if self.families.is_empty() && self.models.is_empty() && self.references.is_empty() {
             // A module with its inputs needs no model.
@@ -236,9 +262,10 @@ impl Matrix {
             };
             name.get_or_insert_with(|| last_part(module));
         }
+        let is_hunt = self.hunt || self.seconds.or(self.max_inputs).is_some();
         let mut jobs = vec![Job {
             name: name.unwrap_or_default(),
-            words: vec!["run".to_owned()],
+            words: vec![if is_hunt { "hunt" } else { "run" }.to_owned()],
             files: self.files(base),
             ..Job::default()
         }];
@@ -253,6 +280,9 @@ impl Matrix {
             job.words.extend_from_slice(&shared_words);
             if self.golden {
                 job.add_to_name("golden");
+            }
+            if is_hunt {
+                job.add_to_name("hunt");
             }
         }
         Ok(jobs)

@@ -21,6 +21,7 @@ use ledger::Ledger;
 use part::Part;
 
 use super::Context;
+use super::hunt::HuntArgs;
 use super::run::{self, RunArgs};
 use crate::error::{Error, Result, refuse};
 use crate::plan::{Outcome, Report};
@@ -56,9 +57,13 @@ pub(super) fn parse_partition(text: &str) -> Result<(usize, usize), String> {
 
 /// A job's flags go through the command line's own parser, so the two cannot mean different things.
 pub(super) fn parse_job(job: &Job) -> Result<RunArgs> {
-    let command = RunArgs::augment_args(clap::Command::new("run"));
-    let args =
-        command.try_get_matches_from(&job.words).and_then(|matches| RunArgs::from_arg_matches(&matches));
+    fn parsed<A: Args + FromArgMatches>(words: &[String]) -> Result<A, clap::Error> {
+        A::from_arg_matches(&A::augment_args(clap::Command::new("run")).try_get_matches_from(words)?)
+    }
+    let args = match job.words.first().is_some_and(|command| command == "hunt") {
+        true => parsed(&job.words).map(HuntArgs::into_run),
+        false => parsed(&job.words).map(Ok),
+    };
     let first_line = |cause: clap::Error| {
         cause
             .to_string()
@@ -70,7 +75,8 @@ pub(super) fn parse_job(job: &Job) -> Result<RunArgs> {
     };
     let checked = args
         .map_err(|cause| Error::Input(first_line(cause).trim_start_matches("error: ").to_owned()))
-        .and_then(|args| {
+        .flatten()
+        .and_then(|args: RunArgs| {
             args.model.family.as_deref().map(Family::named).transpose()?;
             args.fault.as_deref().map(Fault::named).transpose()?;
             Ok(args)

@@ -13,7 +13,7 @@ use crate::error::{Result, refuse};
 use crate::limits;
 use crate::ports::{Job, RUNTIMES, Runtime, adapter, iree, stablehlo, trace};
 
-fn runtime_parser() -> impl TypedValueParser<Value = &'static Runtime> {
+pub fn runtime_parser() -> impl TypedValueParser<Value = &'static Runtime> {
     let named =
         |name: String| RUNTIMES.into_iter().find(|runtime| runtime.name == name).unwrap_or(RUNTIMES[0]);
     PossibleValuesParser::new(RUNTIMES.map(|runtime| runtime.name)).map(named)
@@ -109,6 +109,8 @@ pub struct RunArgs {
     /// Spread a trace's layers over Ray workers: on this machine, or on a running cluster
     #[arg(long, value_name = "local|ADDRESS")]
     pub ray: Option<String>,
+    #[arg(skip)]
+    pub hunt: Option<crate::hunt::Budget>,
 }
 
 impl RunArgs {
@@ -116,10 +118,18 @@ impl RunArgs {
         if self.trace.is_some() { &trace::RUNTIME } else { self.port.unwrap_or(RUNTIMES[0]) }
     }
 
+    /// Whether the port stays loaded, for inputs that parity gives it.
+    pub fn drives_port(&self) -> bool {
+        let name = self.runtime().name;
+        let replays = self.module.inputs.is_some() && name != stablehlo::RUNTIME.name;
+        self.hunt.is_some() || replays || name == adapter::python::RUNTIME.name
+    }
+
     pub fn job<'a>(&'a self, open_checkpoint: &'a dyn Fn() -> Result<Checkpoint>) -> Result<Job<'a>> {
         self.module.check(self.runtime())?;
         self.adapter.check(self.runtime())?;
-        if self.sound.audio.is_some() && self.trace.is_none() {
+        self.check_live()?;
+        if self.sound.audio.is_some() && self.trace.is_none() && !self.drives_port() {
             refuse!("--audio checks the features in a trace. Give --trace too.");
         }
         Ok(Job {
@@ -136,6 +146,7 @@ impl RunArgs {
             max_patches: self.model.max_patches,
             tolerance: self.verdict.tolerance(),
             is_replay: self.golden,
+            is_driven: self.drives_port(),
             iree: iree::Options {
                 target: self.port_args.target(),
                 fault: self.fault.as_deref(),

@@ -4,6 +4,7 @@ mod args;
 mod describe;
 mod dispatch;
 mod guide;
+mod live;
 mod reference;
 mod reproducer_weights;
 mod served;
@@ -11,7 +12,7 @@ mod stablehlo;
 
 use std::cell::Cell;
 
-pub use args::RunArgs;
+pub use args::{RunArgs, runtime_parser};
 pub(super) use describe::describe_checkpoint;
 pub use dispatch::run;
 
@@ -26,7 +27,9 @@ use crate::host::stopwatch::Stopwatch;
 use crate::judge::{self, FixedLimit, Judged, Settings};
 use crate::operations::{self, KeepingGraphs};
 use crate::plan::provenance::Provenance;
-use crate::plan::{Breach, Case, Event, Events, Naming, Report, Tolerance, Verdict};
+use crate::plan::{
+    Breach, Case, Event, Events, Naming, Port, Reference, Report, Tolerance, Verdict, Vocabulary,
+};
 use crate::ports::iree::fixture::{DEFAULT_GEOMETRY, GOLDEN_GEOMETRY};
 use crate::ports::{Candidate, Started};
 use crate::references::oracle::{Interpreter, ModelOracle};
@@ -119,7 +122,7 @@ struct Run<'a> {
 impl Run<'_> {
     /// Gives the reference's origin.
     fn judge(&self) -> Result<String> {
-        let Self { args, context, candidate, reporter, .. } = *self;
+        let Self { args, candidate, reporter, .. } = *self;
         describe_checkpoint(candidate.checkpoint(), reporter)?;
         let events = FirstStages::new(reporter, candidate.first_case(), args.verdict.keep_going);
         if let Some(file) = candidate.weights(reporter)? {
@@ -131,13 +134,37 @@ impl Run<'_> {
             return Ok(String::new());
         }
         candidate.consult(self)?;
-        let Started { mut port, naming } =
-            candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?;
-        if args.keep_graphs {
-            port = Box::new(KeepingGraphs::new(port, &reporter.folder));
+        if args.drives_port() {
+            return self.drive(&events).map(|()| String::new());
+        }
+        self.judge_started(candidate.start(reporter, &|| !args.golden && !Interpreter::is_ready())?, &events)
+    }
+
+    fn judge_started(
+        &self,
+        Started { mut port, naming }: Started<'_>,
+        events: &dyn Events,
+    ) -> Result<String> {
+        if self.args.keep_graphs {
+            port = Box::new(KeepingGraphs::new(port, &self.reporter.folder));
         }
         let opened = self.open_reference(&naming)?;
+        let vocabulary = match naming {
+            Naming::Family(asked) => Some(asked.vocabulary),
+            Naming::Modules(_) => None,
+        };
+        self.judge_against(&mut *port, &*opened.reference, vocabulary, events)?;
+        Ok(opened.origin)
+    }
 
+    fn judge_against(
+        &self,
+        port: &mut dyn Port,
+        reference: &dyn Reference,
+        vocabulary: Option<&dyn Vocabulary>,
+        events: &dyn Events,
+    ) -> Result<()> {
+        let Self { args, context, candidate, reporter, .. } = *self;
         let diagnosis =
             Diagnosis { folder: &reporter.folder, events: reporter, seconds: args.diagnosis_seconds };
         let explain = |judged: &Judged<'_>, breach: &mut Breach| {
@@ -153,16 +180,12 @@ impl Run<'_> {
         let settings = Settings {
             finish_case: settings.finish_case || context.is_scored,
             fixed_limit: settings.fixed_limit.or(scored),
-            vocabulary: match naming {
-                Naming::Family(asked) => Some(asked.vocabulary),
-                Naming::Modules(_) => None,
-            },
+            vocabulary,
             below_floor: !args.no_below_floor,
             explain: (!args.no_diagnosis).then_some(&explain),
-            events: &events,
+            events,
             ..settings
         };
-        judge::judge(&mut *port, &*opened.reference, settings)?;
-        Ok(opened.origin)
+        judge::judge(port, reference, settings)
     }
 }

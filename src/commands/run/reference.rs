@@ -49,6 +49,11 @@ impl Run<'_> {
     }
 
     fn family_oracle<'a>(&self, asked: FamilyCases<'a>) -> Result<Opened<'a>> {
+        let oracle = self.load_family_oracle(asked)?;
+        Ok(Opened { origin: oracle.origin().to_owned(), reference: Box::new(oracle), _cluster: None })
+    }
+
+    pub(super) fn load_family_oracle<'a>(&self, asked: FamilyCases<'a>) -> Result<FamilyOracle<'a>> {
         let (args, checkpoint, versions) = (self.args, self.candidate.checkpoint(), self.start_python()?);
         let trust = args.oracle.trust_remote_code;
         let own_goldens = args.golden_dir.as_deref().map(|folder| (folder, checkpoint));
@@ -63,7 +68,7 @@ impl Run<'_> {
 
         let oracle = FamilyOracle::load(checkpoint, asked, self.passes(), trust)?;
         self.describe_oracle(oracle.origin(), versions);
-        Ok(Opened { origin: oracle.origin().to_owned(), reference: Box::new(oracle), _cluster: None })
+        Ok(oracle)
     }
 
     fn trace_oracle<'a>(&self, traces: &TracedCases<'_>) -> Result<Opened<'a>> {
@@ -81,7 +86,7 @@ impl Run<'_> {
         Ok(Opened { reference: Box::new(oracle), origin, _cluster: cluster })
     }
 
-    fn passes(&self) -> Passes {
+    pub(super) fn passes(&self) -> Passes {
         let is_gated = self.args.verdict.tolerance().is_some();
         Passes {
             chained: true,

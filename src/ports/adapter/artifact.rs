@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::Options;
 use super::child::{Adapter, Child, ChildRequest};
+use super::live::LiveChild;
 use super::weights::{FileKind, Shipped};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, refuse};
@@ -18,6 +19,7 @@ use crate::plan::provenance::{Inputs, Provenance};
 use crate::plan::request::Request;
 use crate::plan::weights::WeightFile;
 use crate::plan::{Event, Events, TracedCases};
+use crate::ports::live::{Live, StepPort};
 use crate::ports::trace::{self, Trace};
 use crate::ports::{Candidate, Guide, Heading, Job, Started};
 use crate::tensor::{DType, Tensor};
@@ -122,6 +124,45 @@ pub fn read(runtime: &'static FileRuntime, job: &Job<'_>) -> Result<Box<dyn Cand
     Ok(Box::new(Artifact { runtime, options, shipped, checkpoint, request, chooses_inputs, advice }))
 }
 
+impl Artifact {
+    fn job<'a>(&'a self, child: &Child, checkpoint: &'a Path, scratch: &'a Path) -> Result<ArtifactJob<'a>> {
+        let advice = self.advice.get_or_init(Advice::default);
+        let inputs = scratch.join("inputs.safetensors");
+        safetensors::write(&inputs, &advice.inputs)?;
+        Ok(ArtifactJob {
+            artifact: &self.shipped.paths[0],
+            checkpoint,
+            listing: self.shipped.listing(),
+            parameters: &advice.parameters,
+            inputs,
+            request: child.request(0, &self.request, &[])?,
+            options: RunOptions {
+                flags: &self.options,
+                files: &self.shipped.paths,
+                padded: self.chooses_inputs.then(|| child.trace(2)),
+            },
+            threads: host::threads(),
+            cache: folders::cache(),
+            scratch,
+            map: scratch.join("map.toml"),
+            unwatched: child.trace(1),
+            result: child.result(),
+        })
+    }
+
+    /// A tensor that the model does not load has been judged, and has no part in a forward pass.
+    fn loaded_weights(&self, events: &dyn Events) -> Result<Vec<(String, Tensor)>> {
+        let mut weights = self.shipped.read(&self.checkpoint, events)?.tensors()?;
+        weights
+            .retain(|(name, _)| self.advice.get().is_some_and(|advice| advice.parameters.contains_key(name)));
+        Ok(weights)
+    }
+
+    fn digest(&self) -> Result<String> {
+        Ok(self.shipped.paths.iter().map(|path| digest::of_file(path)).collect::<Result<Vec<_>>>()?.join(" "))
+    }
+}
+
 impl Candidate for Artifact {
     fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
@@ -164,38 +205,17 @@ impl Candidate for Artifact {
     }
 
     fn start<'s>(&'s self, events: &'s dyn Events, _: &dyn Fn() -> bool) -> Result<Started<'s>> {
-        let (advice, file) =
-            (self.advice.get_or_init(Advice::default), self.shipped.read(&self.checkpoint, events)?);
+        let advice = self.advice.get_or_init(Advice::default);
         let (child, copy, scratch) =
             (Child::new(&self.runtime.adapter)?, self.checkpoint.clean_copy()?, folders::scratch()?);
-        let job = ArtifactJob {
-            artifact: &self.shipped.paths[0],
-            checkpoint: copy.path(),
-            listing: self.shipped.listing(),
-            parameters: &advice.parameters,
-            inputs: scratch.path().join("inputs.safetensors"),
-            request: child.request(0, &self.request, &[])?,
-            options: RunOptions {
-                flags: &self.options,
-                files: &self.shipped.paths,
-                padded: self.chooses_inputs.then(|| child.trace(2)),
-            },
-            threads: host::threads(),
-            cache: folders::cache(),
-            scratch: scratch.path(),
-            map: scratch.path().join("map.toml"),
-            unwatched: child.trace(1),
-            result: child.result(),
-        };
-        safetensors::write(&job.inputs, &advice.inputs)?;
+        let weights = self.loaded_weights(events)?;
+        let job = self.job(&child, copy.path(), scratch.path())?;
         let dtype = child.run(&job, events)?;
 
         let trace = Trace::read(&child.trace(0), Some(&job.map))?;
-        let hashes =
-            self.shipped.paths.iter().map(|path| digest::of_file(path)).collect::<Result<Vec<_>, Error>>()?;
         events.send(Event::Provenance(Provenance::Inputs(Inputs::Trace {
             trace: trace.digest.clone(),
-            weights: Some(hashes.join(" ")),
+            weights: Some(self.digest()?),
             request: Some(self.request.digest()),
         })));
         let request = (self.runtime.has_tokenizer || !advice.inputs.is_empty()).then(|| self.request.clone());
@@ -207,9 +227,15 @@ impl Candidate for Artifact {
         if let Some(padded) = job.options.padded.filter(|path| path.exists()) {
             cases.push(Trace::read(&padded, Some(&job.map))?.into_case(PADDED, dtype, None)?);
         }
-        // A tensor that the model does not load has been judged, and has no part in a forward pass.
-        let mut weights = file.tensors()?;
-        weights.retain(|(name, _)| advice.parameters.contains_key(name));
         Ok(trace::replay(TracedCases { cases: cases.into(), weights: Some(weights.into()) }))
+    }
+
+    fn live<'s>(&'s self, events: &'s dyn Events) -> Result<Live<'s>> {
+        let (child, copy, scratch) =
+            (Child::new(&self.runtime.adapter)?, self.checkpoint.clean_copy()?, folders::scratch()?);
+        let weights = Some(self.loaded_weights(events)?);
+        let job = serde_json::json!(self.job(&child, copy.path(), scratch.path())?);
+        let child = LiveChild::start(child, &job, None, vec![copy, scratch])?;
+        Ok(Live::Steps(Box::new(StepPort { child, map: None, weights, digest: Some(self.digest()?) })))
     }
 }

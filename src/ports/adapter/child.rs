@@ -15,7 +15,7 @@ use crate::plan::{Event, Events};
 use crate::tensor::DType;
 
 static SOURCES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/python/adapters");
-const START: &str = "import importlib, sys; sys.path.append(sys.argv[1]); \
+pub(super) const START: &str = "import importlib, sys; sys.path.append(sys.argv[1]); \
                      importlib.import_module(sys.argv[2]).main(sys.argv[3])";
 
 pub struct Adapter {
@@ -49,7 +49,7 @@ struct Facts {
 }
 
 pub struct Child {
-    adapter: &'static Adapter,
+    pub(super) adapter: &'static Adapter,
     folder: TempDir,
 }
 
@@ -63,6 +63,10 @@ impl Child {
         let folder = folders::scratch()?;
         write_sources(&SOURCES, folder.path())?;
         Ok(Self { adapter, folder })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     pub fn trace(&self, request: usize) -> PathBuf {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::child::{Adapter, Child};
+use super::live::LiveChild;
 use super::weights::{FileKind, Shipped};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
@@ -16,6 +17,7 @@ use crate::plan::provenance::{Inputs, Provenance};
 use crate::plan::request::Request;
 use crate::plan::weights::WeightFile;
 use crate::plan::{Event, Events, TracedCases};
+use crate::ports::live::{Live, StepPort};
 use crate::ports::trace::{self, Trace};
 use crate::ports::{Candidate, Guide, Heading, Job, Runtime, Started};
 use crate::tensor::{DType, Tensor};
@@ -87,6 +89,30 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     Ok(Box::new(MlxLm { checkpoint, converted, dtype, request, advice: OnceCell::new() }))
 }
 
+impl MlxLm {
+    fn job<'a>(&'a self, child: &Child, checkpoint: &'a Path, scratch: &Path) -> Result<MlxLmJob<'a>> {
+        let (advice, inputs) = (self.advice.get_or_init(Advice::default), scratch.join("inputs.safetensors"));
+        safetensors::write(&inputs, &advice.inputs)?;
+        Ok(MlxLmJob {
+            folder: self.converted.as_ref().map_or(checkpoint, |converted| &converted.paths[0]),
+            dtype: self.dtype,
+            parameters: advice.parameters.values().collect(),
+            inputs,
+            new_tokens: self.request.max_new_tokens,
+            out: child.trace(0),
+            result: child.result(),
+        })
+    }
+
+    /// A tensor that the model does not load has been judged, and has no part in a forward pass.
+    fn loaded_weights(&self, events: &dyn Events) -> Result<Option<Vec<(String, Tensor)>>> {
+        let advice = self.advice.get_or_init(Advice::default);
+        let mut weights = self.weights(events)?.map(WeightFile::tensors).transpose()?;
+        weights.iter_mut().for_each(|all| all.retain(|(name, _)| advice.parameters.contains_key(name)));
+        Ok(weights)
+    }
+}
+
 impl Candidate for MlxLm {
     fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
@@ -123,25 +149,13 @@ impl Candidate for MlxLm {
     }
 
     fn start<'s>(&'s self, events: &'s dyn Events, _: &dyn Fn() -> bool) -> Result<Started<'s>> {
-        let advice = self.advice.get_or_init(Advice::default);
         let (child, copy, scratch) =
             (Child::new(&ADAPTER)?, self.checkpoint.clean_copy()?, folders::scratch()?);
-        let job = MlxLmJob {
-            folder: self.converted.as_ref().map_or(copy.path(), |converted| &converted.paths[0]),
-            dtype: self.dtype,
-            parameters: advice.parameters.values().collect(),
-            inputs: scratch.path().join("inputs.safetensors"),
-            new_tokens: self.request.max_new_tokens,
-            out: child.trace(0),
-            result: child.result(),
-        };
-        safetensors::write(&job.inputs, &advice.inputs)?;
+        let job = self.job(&child, copy.path(), scratch.path())?;
         let dtype = child.run(&job, events)?;
 
         let trace = Trace::read(&job.out, None)?;
-        let mut weights = self.weights(events)?.map(WeightFile::tensors).transpose()?;
-        // A tensor that the model does not load has been judged, and has no part in a forward pass.
-        weights.iter_mut().for_each(|all| all.retain(|(name, _)| advice.parameters.contains_key(name)));
+        let weights = self.loaded_weights(events)?;
         events.send(Event::Provenance(Provenance::Inputs(Inputs::Trace {
             trace: trace.digest.clone(),
             weights: weights.as_deref().map(dump::digest_of),
@@ -149,5 +163,15 @@ impl Candidate for MlxLm {
         })));
         let cases = vec![trace.into_case(CASE, dtype, Some(self.request.clone()))?];
         Ok(trace::replay(TracedCases { cases: cases.into(), weights: weights.map(Into::into) }))
+    }
+
+    fn live<'s>(&'s self, events: &'s dyn Events) -> Result<Live<'s>> {
+        let (child, copy, scratch) =
+            (Child::new(&ADAPTER)?, self.checkpoint.clean_copy()?, folders::scratch()?);
+        let job = serde_json::json!(self.job(&child, copy.path(), scratch.path())?);
+        let (child, weights) =
+            (LiveChild::start(child, &job, None, vec![copy, scratch])?, self.loaded_weights(events)?);
+        let digest = weights.as_deref().map(dump::digest_of);
+        Ok(Live::Steps(Box::new(StepPort { child, map: None, weights, digest })))
     }
 }

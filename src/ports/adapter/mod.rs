@@ -3,11 +3,13 @@
 
 mod artifact;
 mod child;
+pub mod live;
 pub mod llama;
 pub mod mlx;
 pub mod mlx_lm;
 pub mod mlxcel;
 pub mod onnx;
+pub mod python;
 pub mod twin;
 pub mod weights;
 
@@ -21,7 +23,7 @@ use crate::error::{Result, refuse};
 
 #[derive(Args, Clone, Debug, Default, Serialize)]
 pub struct Options {
-    /// What the port runs: a GGUF file, an ONNX file, a folder from mlx_lm.convert, or an mlxcel capture
+    /// What the port runs: a GGUF file, an ONNX file, a folder from mlx_lm.convert, an mlxcel capture, or a Python file
     #[arg(long, value_name = "PATH")]
     pub artifact: Option<PathBuf>,
     /// llama.cpp's projector file, which holds the vision tower
@@ -33,6 +35,8 @@ pub struct Options {
     /// llama.cpp's flash attention [default: its own, auto]
     #[arg(long = "flash-attn", value_parser = ["on", "off", "auto"], value_name = "WHEN")]
     pub flash_attention: Option<String>,
+    #[command(flatten)]
+    pub live: super::live::Options,
 }
 
 impl Options {
@@ -44,6 +48,7 @@ impl Options {
             mlx_lm::RUNTIME.name,
             mlxcel::RUNTIME.name,
             super::stablehlo::RUNTIME.name,
+            python::RUNTIME.name,
         ];
         if self.artifact.is_some() && !runs_a_file.contains(&runtime.name) {
             refuse!(

@@ -7,12 +7,13 @@ use super::fixture::cases::{self, DEFAULT_NEW_TOKENS, LIFECYCLE};
 use super::qualification::Qualification;
 use super::runtime::{IREE_VERSION, Target};
 use super::schedule::Schedule;
-use super::{FamilyJob, Prepared, buckets};
+use super::{FamilyJob, LiveEngine, Prepared, buckets};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, refuse};
 use crate::limits;
 use crate::plan::provenance::{PortFacts, Provenance};
 use crate::plan::{Case, Event, Events, Flow, Plan, Port, StageSink, Tolerance};
+use crate::ports::live::Live;
 use crate::ports::{Candidate, Heading, Job, Runtime, Started};
 
 pub const RUNTIME: Runtime = Runtime { name: "iree", read };
@@ -33,6 +34,7 @@ struct Iree {
     tolerance: Option<Tolerance>,
     /// Only the sound port's whole case list, against the live oracle and by the contract alone.
     may_qualify: bool,
+    max_tokens: Option<u32>,
 }
 
 fn cache_shape(job: &FamilyJob, options: &Options<'_>) -> Result<CacheShape> {
@@ -58,13 +60,33 @@ fn read(asked: &Job<'_>) -> Result<Box<dyn Candidate>> {
         fault,
         cache: cache_shape(&job, &asked.iree)?,
         tolerance: asked.tolerance,
+        max_tokens: asked.adapter.live.max_tokens,
         may_qualify: is_whole
             && decodes_enough
             && fault.is_none()
             && !asked.is_replay
+            && !asked.is_driven
             && asked.tolerance.is_none(),
         job,
     }))
+}
+
+impl Iree {
+    fn describe(&self, cache: CacheShape, events: &dyn Events) -> Result<()> {
+        let Self { job, target, .. } = self;
+        events.send(Event::Provenance(Provenance::Port(PortFacts::Iree {
+            name: RUNTIME.name,
+            version: IREE_VERSION,
+            device: target.device.name(),
+            flags: target.flags(),
+            identity: job.model.identity(target)?,
+            slots: cache.slots,
+            context: cache.context,
+            fault: self.fault.map(|fault| fault.name),
+            gate: self.tolerance,
+        })));
+        Ok(())
+    }
 }
 
 impl Candidate for Iree {
@@ -88,22 +110,24 @@ impl Candidate for Iree {
             Qualification::revoke(&job.checkpoint, &job.model, target)?;
         }
         job.describe_inputs(events);
-        events.send(Event::Provenance(Provenance::Port(PortFacts::Iree {
-            name: RUNTIME.name,
-            version: IREE_VERSION,
-            device: target.device.name(),
-            flags: target.flags(),
-            identity: job.model.identity(target)?,
-            slots: cache.slots,
-            context: cache.context,
-            fault: self.fault.map(|fault| fault.name),
-            gate: self.tolerance,
-        })));
+        self.describe(*cache, events)?;
         let on_compile = |title: &str| events.send(Event::Activity(format!("compiling {title}")));
         let engine = Engine::new(&job.model, target.clone(), *cache, Box::new(on_compile))?;
         engine.precompiler().compile(&job.model, &job.prepared[0][0], &on_compile, has_time)?;
         engine.warm_up(&job.prepared[0][0], has_time)?;
         Ok(Started { port: Box::new(Running { iree: self, engine, events }), naming: job.naming() })
+    }
+
+    fn live<'s>(&'s self, events: &'s dyn Events) -> Result<Live<'s>> {
+        let sizes = LiveEngine::cache_shape(&self.job.model, self.max_tokens);
+        self.describe(sizes.1, events)?;
+        Ok(Live::Engine(Box::new(LiveEngine::new(
+            &self.job,
+            self.fault,
+            self.target.clone(),
+            sizes,
+            events,
+        )?)))
     }
 
     fn passed(&self, origin: &str) -> Result<()> {

@@ -15,6 +15,7 @@ pub mod fixture;
 pub mod floor;
 pub mod forward;
 pub mod hlo;
+mod live;
 pub mod media;
 mod model;
 pub mod precompile;
@@ -32,6 +33,7 @@ mod weights;
 
 pub use candidate::{Options, RUNTIME};
 pub use family_job::FamilyJob;
+pub use live::LiveEngine;
 pub use model::Model;
 pub use prepare::Prepared;
 pub use spec::{Spec, SpecOptions, Vision};

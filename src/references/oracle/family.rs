@@ -1,15 +1,17 @@
 //! The oracle of a built-in family, which knows that family's stages.
 
+use std::rc::Rc;
+
 use super::Interpreter;
 use super::loaded::Loaded;
 use super::lockstep::Lockstep;
-use super::messages::{LoadFamily, Notes, OpenRequest, Passes, PlanRequest};
+use super::messages::{Edges, LoadFamily, Notes, OpenRequest, Passes, PlanRequest};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::plan::{Expectations, FamilyCases, Plan, Reference, RequestId};
+use crate::plan::{Expectations, FamilyCases, ModelEdges, Plan, Reference, RequestId};
 
 pub struct FamilyOracle<'c> {
-    loaded: Loaded,
+    loaded: Rc<Loaded>,
     asked: FamilyCases<'c>,
     passes: Passes,
 }
@@ -30,7 +32,16 @@ impl<'c> FamilyOracle<'c> {
         if loaded.origin != "remote code" {
             Interpreter::get()?.require_current()?;
         }
-        Ok(Self { loaded, asked, passes })
+        Ok(Self { loaded: Rc::new(loaded), asked, passes })
+    }
+
+    /// The same model, for other cases.
+    pub fn asked_for<'o>(&self, asked: FamilyCases<'o>, passes: Passes) -> FamilyOracle<'o> {
+        FamilyOracle { loaded: self.loaded.clone(), asked, passes }
+    }
+
+    pub fn edges(&self) -> Result<ModelEdges> {
+        self.loaded.endpoint.ask(&Edges {})
     }
 
     /// `native`, `assembled` or `remote code`.

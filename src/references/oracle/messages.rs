@@ -37,6 +37,9 @@ answered_by! {
     Inputs => Vec<(String, Wire)>;
     PairByValue => Option<Pairing>;
     PlanSuite => (Vec<SuiteCase>, Vec<String>);
+    Edges => crate::plan::ModelEdges;
+    ReuseSurveys => ();
+    SuiteInputs => Vec<(String, Wire)>;
     CaptureCase => Vec<(String, Wire)>;
     Capture => Vec<(String, Wire)>;
     Survey => Surveyed;
@@ -213,6 +216,19 @@ pub struct PlanSuite {
 pub struct SuiteCase {
     pub name: String,
     pub purpose: String,
+}
+
+#[derive(Serialize)]
+pub struct Edges {}
+
+#[derive(Serialize)]
+pub struct ReuseSurveys {
+    pub is_on: bool,
+}
+
+#[derive(Serialize)]
+pub struct SuiteInputs {
+    pub index: usize,
 }
 
 #[derive(Serialize)]

@@ -1,28 +1,30 @@
 //! Any model, addressed by its module paths.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use super::endpoint::{Endpoint, Wire};
 use super::loaded::Loaded;
 use super::messages::{
-    Capture, CaptureCase, Inputs, LayOver, LoadModel, PairByValue, Parameters, PlanSuite, ReadTrace,
-    SuiteCase,
+    Capture, CaptureCase, Edges, Inputs, LayOver, LoadModel, PairByValue, Parameters, PlanSuite, ReadTrace,
+    ReuseSurveys, SuiteCase, SuiteInputs,
 };
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::limits;
 use crate::plan::request::Request;
-use crate::plan::{Pairing, TracedCase, context_length};
+use crate::plan::{ModelEdges, Pairing, TracedCase, context_length};
 use crate::tensor::{DType, Tensor};
 
-pub struct ModelOracle(pub(super) Loaded);
+#[derive(Clone)]
+pub struct ModelOracle(pub(super) Rc<Loaded>);
 
 impl ModelOracle {
     pub fn load(checkpoint: &Checkpoint, trust_remote_code: bool) -> Result<Self> {
         if let Some(function) = &checkpoint.function {
-            return Loaded::of_function(function).map(Self);
+            return Loaded::of_function(function).map(Rc::new).map(Self);
         }
-        Loaded::new(checkpoint, trust_remote_code, |source| LoadModel { source }).map(Self)
+        Loaded::new(checkpoint, trust_remote_code, |source| LoadModel { source }).map(Rc::new).map(Self)
     }
 
     /// `native`, `assembled`, `remote code` or `torch module`.
@@ -74,6 +76,19 @@ impl ModelOracle {
         self.0
             .endpoint
             .ask(&PlanSuite { most_tokens: limits::CONTEXT_TOKENS, request: request.map(Into::into) })
+    }
+
+    pub fn suite_inputs(&self, index: usize) -> Result<Vec<(String, Tensor)>> {
+        self.0.endpoint.ask(&SuiteInputs { index }).map(unwired)
+    }
+
+    /// While on, a trace takes the plan of an earlier one that differs from it only in sizes and values.
+    pub fn reuse_surveys(&self, is_on: bool) -> Result<()> {
+        self.0.endpoint.ask(&ReuseSurveys { is_on })
+    }
+
+    pub fn edges(&self) -> Result<ModelEdges> {
+        self.0.endpoint.ask(&Edges {})
     }
 
     /// The oracle's own trace of one case of [`Self::plan_suite`].

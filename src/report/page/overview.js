@@ -21,6 +21,24 @@ function leftOutNote({ drawings, figures, stages }) {
   return `to stay under 5 MB this page leaves out ${parts.filter(Boolean).join(", ")}, starting with what is furthest from a limit. report.json has them all`;
 }
 
+// A row for each kind of edge, and a cell for each edge.
+function huntedEdges({ edges }) {
+  const meaning = { pass: "reached", fail: "failed", not_run: "not reached" };
+  const cell = ({ label, reason, status }) =>
+    make("li", { title: [reason, meaning[status]].filter(Boolean).join(": "), style: `padding:0 6px;text-indent:0;border-radius:6px;border:1px ${status === "not_run" ? "dashed" : "solid"} var(--${status === "fail" ? "fail" : "rule"});background:${status === "pass" ? "var(--band)" : "none"}` },
+      mark(status), " ", label, reason && make("span", { class: "soft" }, ` ${reason}`));
+  const row = (kind) => [kind, make("ul", { style: "display:flex;flex-wrap:wrap;gap:4px;margin-bottom:4px" }, edges.filter((edge) => edge.kind === kind).map(cell))];
+  const key = Object.entries(meaning).map(([status, word]) => [mark(status), ` ${word}  `]);
+  return figure("The hunt's edges", facts([...new Set(edges.map(({ kind }) => kind))].map(row)), make("p", { class: "soft" }, key));
+}
+
+function hunted(hunt) {
+  const variation = ({ input, status }) => [mark(status), " ", input];
+  const varied = hunt.varied.length > 0 && figure("The smallest failing input, and with one thing changed",
+    make("ul", {}, [{ input: hunt.smallest, status: "fail" }, ...hunt.varied].map((one) => make("li", {}, variation(one)))));
+  return make("div", { role: "region", "aria-label": "What the hunt tried" }, varied, huntedEdges(hunt));
+}
+
 function header() {
   const { standing } = report;
   const remarks = nodesOf([data.remarks, data.left_out && leftOutNote(data.left_out)]);
@@ -31,6 +49,7 @@ function header() {
     make("pre", { "aria-label": "The command that repeats this run" }, report.command),
     leadingPlace && !standing?.headline && facts(leadingPlace.stage.facts),
     breachList(),
+    report.hunt && hunted(report.hunt),
     standing?.changes.length > 0 && figure("Since the baseline", list(standing.changes)),
     report.proposed_map && figure("A map under which the trace would fit the model", make("pre", {}, report.proposed_map)),
     remarks.map((remark) => make("p", { class: "soft" }, "Note: ", foldedText(remark))));

@@ -1,7 +1,7 @@
 """A checkpoint's own processor, with either library for its pictures."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import transformers
@@ -16,6 +16,7 @@ class Processors:
     def __init__(self, folder: str, trust_remote_code: bool, own: Any = None) -> None:
         """`own` stands in for the processor that transformers would load."""
         self._folder, self._trust, self._own = folder, trust_remote_code, own
+        self._loaded_once = cache(self.load)
 
     def load(self, library: str | None = None) -> Any:
         if self._own is not None:
@@ -77,7 +78,7 @@ class Processors:
             return [self.features_of(file)] * len(requests)
         has_pictures = bool(requests[0].pictures)
         try:
-            processor = self.load(library if has_pictures else None)
+            processor = self._loaded_once(library if has_pictures else None)
             if has_pictures and hasattr(processor, "encode"):
                 raise InputError("this model takes no pictures. Leave out --image.")
             return [run_processor(processor, request) for request in requests]

@@ -1,0 +1,1 @@
+../../parity/_steps.py

@@ -1,0 +1,1 @@
+"""Hunts ports with planted faults, and honest ones."""
