@@ -43,7 +43,7 @@ pub fn every_parser(bytes: &[u8]) -> usize {
         !source.is_empty()
             && Map::parse(&source)
                 .and_then(|map| map.apply(sample(), &mut Vec::new()))
-                .map(|adapted| adapted.iter().for_each(|(_, tensor)| read(tensor)))
+                .map(|adapted| adapted.tensors.iter().for_each(|(_, tensor)| read(tensor)))
                 .is_ok(),
     ];
     accepted.into_iter().filter(|&is_accepted| is_accepted).count()

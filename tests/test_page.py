@@ -90,6 +90,22 @@ def tints(page):
     return [view.evaluate(corners) for view in page.get_by_role("img", name="Error by patch").all()]
 
 
+def test_the_page_marks_the_suspect_and_folds_what_did_not_fit(judge_trace, tiny, browser):
+    model, is_second_head = tracing.load(tiny("llama")), torch.arange(64) // 16 == 1
+    attention = model.model.layers[0].self_attn
+    attention.o_proj.register_forward_pre_hook(lambda _, args: args[0] + is_second_head * torch.randn_like(args[0]))
+    result = judge_trace(tiny("llama"), tracing.record_calls(model, [{"input_ids": tracing.IDS.expand(2, -1)}]))
+    with opened(browser, result) as page:
+        expect(page.locator("h1")).to_contain_text("Where: the error comes through head 1")
+        expect(page.locator(".parts .fail")).to_have_text("✗ self_attn.o_proj")
+        for unit in ("head 1", "sequence", "position"):
+            expect(page.get_by_role("img", name=f"The worst is {unit}")).to_be_visible()
+        expect(page.get_by_text("does not fit").first).to_be_hidden()
+        page.get_by_text("What did not fit").click()
+        expect(page.get_by_text("does not fit").first).to_be_visible()
+        assert_fits_a_phone(page)
+
+
 def test_a_breach_is_on_the_first_screen_and_every_stage_opens(parity, browser):
     result = parity("run", *shallow("qwen2_5_vl"), "--fault", "full-attention-everywhere")
     with opened(browser, result) as page:

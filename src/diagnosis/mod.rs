@@ -13,7 +13,7 @@ use crate::judge::contract::CONTRACT;
 use crate::judge::{Assessment, Judged, assess};
 use crate::plan::Rerun;
 use crate::plan::{Breach, BreachKind, Event, Events, Evidence, Holds, Num, Status};
-use crate::plan::{Expected, Hypothesis, Inquiry, Noise, Outline, Pair};
+use crate::plan::{Expected, FittedPlace, Hypothesis, Inquiry, Noise, Outline, Pair, Place};
 use crate::tensor::{DType, Tensor};
 
 const USUAL_SECONDS: u32 = 300;
@@ -62,6 +62,8 @@ impl Diagnosis<'_> {
         let (actual, dtype) = (&judged.assessment.actual, judged.expected.dtype);
         let is_narrow =
             judged.expected.truth.dtype().is_float() && dtype.is_some_and(|dtype| dtype.size() == 2);
+        self.events
+            .send(Event::Notice(format!("{} {} Looking for the cause.", breach.stage, breach.message)));
         self.events.send(Event::Activity(format!("looking for the cause at {}", breach.stage)));
         // Such a breach comes with its suspect, and is of function whatever the search finds.
         let is_below_floor = breach.cause.is_some();
@@ -85,20 +87,19 @@ impl Diagnosis<'_> {
         if breach.kind == Some(BreachKind::Precision) {
             return Ok(());
         }
-        let is_f32_trace = matches!(judged.output.id.holds, Holds::Named { .. }) && !is_narrow;
-        let mixture = match is_f32_trace && !is_below_floor && judged.assessment.rows.is_some() {
-            true => mixtures::fitting(&*inquiry, judged)?,
-            false => None,
-        };
+        let is_traced = matches!(judged.output.id.holds, Holds::Named { .. });
+        let may_be_rounding = is_traced && !is_below_floor && judged.assessment.rows.is_some();
+        let mixture = may_be_rounding.then(|| mixtures::fitting(&*inquiry, judged, is_narrow)).flatten();
         if !mixture.as_ref().is_some_and(|mixture| mixture.is_certain) {
             self.find_cause(&*inquiry, judged, breach)?;
         }
-        // A confirmed cause leaves only f32 rounding, so it explains more than any mixture.
-        if let Some(mixture) = mixture.filter(|_| !breach.cause.as_ref().is_some_and(|cause| cause.confirmed))
-        {
+        // A confirmed cause leaves only the stated rounding, so it explains more than any mixture. So does a fit.
+        let is_explained = breach.cause.as_ref().is_some_and(|cause| cause.confirmed)
+            || breach.place.as_ref().is_some_and(|place| !place.suspects.is_empty());
+        if let Some(mixture) = mixture.filter(|_| !is_explained) {
             (breach.mixture, breach.kind) = (Some(mixture.table), Some(BreachKind::Precision));
             breach.evidence.clear();
-            breach.cause = None;
+            (breach.cause, breach.whereabouts, breach.router) = (None, None, None);
         }
         Ok(())
     }
@@ -111,7 +112,7 @@ impl Diagnosis<'_> {
             let Some(name) = searched.trying else { break searched.finalists };
             self.events.send(Event::Activity(format!("trying hypothesis {}: {name}", searched.tried)));
         };
-        let (mut tried, mut passing) = (Vec::new(), Vec::new());
+        let (mut tried, mut passing, mut too_noisy) = (Vec::new(), Vec::new(), Vec::new());
         for (index, Hypothesis { name, detail }) in finalists.into_iter().enumerate() {
             self.events.send(Event::Activity(format!("confirming: {detail}")));
             let Some(pair) = inquiry.evaluate(index)? else { continue };
@@ -119,16 +120,23 @@ impl Diagnosis<'_> {
                 judge_against(&judged.assessment.actual, pair, judged.expected, judged.expected.dtype).report;
             let ratio = report.statistics.first().map(|whole| whole.ratio).or(report.own_error);
             passing.extend((report.status == Status::Pass).then_some(index));
+            let is_finite = ratio.is_some_and(|ratio| ratio.0.is_finite() && ratio.0 > 0.0);
+            too_noisy.extend((report.status == Status::NotRun && is_finite).then_some(index));
             tried.push((
                 index,
                 Evidence { name, detail, ratio: ratio.unwrap_or(Num(f64::NAN)), holds: false },
             ));
         }
-        let conclusion = inquiry.conclude(&passing)?;
+        let conclusion = inquiry.conclude(&passing, &too_noisy)?;
         let settled = |(index, evidence)| Evidence { holds: conclusion.holding.contains(&index), ..evidence };
         breach.evidence = tried.into_iter().map(settled).collect();
         breach.evidence.sort_by_key(|evidence| !evidence.holds);
         breach.pattern.extend(conclusion.notes);
+        (breach.failures, breach.equivalents) = (conclusion.failures, conclusion.equivalents);
+        if let Some(FittedPlace { sentence, parts, suspects, profiles, router }) = conclusion.place {
+            (breach.whereabouts, breach.router) = (sentence, router);
+            breach.place = Some(Place { parts, suspects, profiles });
+        }
         breach.cause = conclusion.cause.or(breach.cause.take());
         if breach.cause.as_ref().is_some_and(|cause| cause.confirmed) {
             breach.kind = Some(BreachKind::Function);

@@ -323,7 +323,15 @@ impl<'a> CaseJudge<'a> {
             &Judged { output, expected, assessment, expectations, plans: &state.plans, is_first },
             &mut breach,
         )?;
+        let router = breach.router.take().and_then(|router| {
+            let is_beside = |id: &StageId| (id.request, id.step) == (output.id.request, output.id.step);
+            self.plan.stages().find(|stage| is_beside(&stage.id) && stage.modules.last() == Some(&router))
+        });
         self.settings.events.send(Event::Breach(Box::new(breach)));
+        if let Some(router) = router {
+            let (case, from, to) = (self.plan.case, output.id.clone(), router.id.clone());
+            self.settings.events.send(Event::BreachMoved { case, from, to });
+        }
         Ok(())
     }
 }

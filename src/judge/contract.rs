@@ -149,7 +149,8 @@ const SHARES: ShareLimits = ShareLimits {
     stated_gain: 0.01,
     replay_drift: 0.01,
     clear_of_rounding: 5.0,
-    schedule: ProbeSchedule { stages_per_run: 4, small_stage: 1 << 13, spare_runs: 8 },
+    lone_row: 1.3,
+    schedule: ProbeSchedule { stages_per_run: 4, small_stage: 1 << 13, spare_runs: 8, stands_out: 1.6 },
     noise: NoiseModel {
         most_elements: 1 << 22,
         enough_channels: 4096,

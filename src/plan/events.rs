@@ -9,6 +9,8 @@ use super::{Answer, BelowFloor, Breach, CaseReport, Coverage, PictureLayout, Row
 pub enum Event {
     /// What is being worked on just now.
     Activity(String),
+    /// Shown at once, and not kept.
+    Notice(String),
     /// Kept in the report.
     Note(String),
     /// Kept in the report, and also shown at once.
@@ -16,6 +18,8 @@ pub enum Event {
     Provenance(Provenance),
     /// A map under which a trace's tensors would fit the model. The first one stands.
     ProposedMap(String),
+    /// For each case, what its dump calls the stages that a map has named anew.
+    DumpNames(Vec<BTreeMap<String, String>>),
     /// Cases come in order. Their stages start as `not_run`.
     Planned(CaseReport),
     /// The stages of a decode step that has just begun.
@@ -48,6 +52,12 @@ pub enum Event {
     },
     /// A second one for the same stage replaces the first.
     Breach(Box<Breach>),
+    /// The latest breach, of the stage `from`, turns out to be a fault of the earlier stage `to`.
+    BreachMoved {
+        case: usize,
+        from: super::StageId,
+        to: super::StageId,
+    },
     /// `reason` explains the stages that are still `not_run`.
     CaseEnded {
         case: usize,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BelowFloor, Cause, Pair, Roundings};
+use super::{BelowFloor, Cause, FittedPlace, Pair, Roundings};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
@@ -14,10 +14,16 @@ pub trait Inquiry {
     fn search(&self, seconds: f64, limits: ShareLimits) -> Result<Searched>;
     /// The stage under one of the hypotheses that came nearest, unless it cannot be computed.
     fn evaluate(&self, finalist: usize) -> Result<Option<Pair>>;
-    /// `passing` are the finalists against which the port meets the contract.
-    fn conclude(&self, passing: &[usize]) -> Result<Conclusion>;
+    /// `passing` are the finalists against which the port meets the contract. Under `too_noisy`
+    /// the floor is too high to tell.
+    fn conclude(&self, passing: &[usize], too_noisy: &[usize]) -> Result<Conclusion>;
     /// The stage's baseline, if the port rounded in these places too.
-    fn baseline_under(&self, cache_dtype: Option<DType>, roundings: &Roundings) -> Result<Tensor>;
+    fn baseline_under(
+        &self,
+        modules: &[(String, DType)],
+        cache_dtype: Option<DType>,
+        roundings: &Roundings,
+    ) -> Result<Tensor>;
     /// The stage's inputs and weights, as the reference holds them.
     fn materials(&self) -> Result<Vec<(String, Tensor)>>;
     /// The values inside the stage, if it is a block.
@@ -55,6 +61,9 @@ pub struct Conclusion {
     pub holding: Vec<usize>,
     /// What kept the search from being whole.
     pub notes: Vec<String>,
+    pub failures: Vec<String>,
+    pub equivalents: Vec<String>,
+    pub place: Option<FittedPlace>,
 }
 
 /// When a share shows a fault. A share is 0 for a port without the fault, and 1 for a port with it.
@@ -82,6 +91,8 @@ pub struct ShareLimits {
     pub replay_drift: f64,
     /// `--fast` takes a fault's direction from f32 if that is this many times the port's error.
     pub clear_of_rounding: f64,
+    /// In one decode step, a fault of the cache shows if it is this many times the error that it leaves.
+    pub lone_row: f64,
     pub schedule: ProbeSchedule,
     pub noise: NoiseModel,
     pub end_to_end: EndToEndLimits,
@@ -96,6 +107,8 @@ pub struct ProbeSchedule {
     /// A trace's stages with fewer elements cost next to nothing, and get `spare_runs` more.
     pub small_stage: usize,
     pub spare_runs: usize,
+    /// A decode step with this many times the error of the steps before it is tested for faults of its cache.
+    pub stands_out: f64,
 }
 
 /// How rounding is taken to scatter, which gives a share its standard error.

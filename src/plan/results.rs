@@ -218,6 +218,9 @@ pub struct StageReport {
     pub total_error: Option<Num>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
+    /// What the dump calls it, where a map has named it anew.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dump_name: Option<String>,
     /// The outermost modules that it answers for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub modules: Vec<String>,
@@ -322,6 +325,20 @@ pub struct Breach {
     /// From a hunt: what an input needs to show the fault. It follows "the port".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trigger: Option<String>,
+    /// Other edits that are the same function as the confirmed cause.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub equivalents: Vec<String>,
+    /// The place of the error inside the stage, if no cause is confirmed.
+    #[serde(rename = "where")]
+    pub whereabouts: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<super::Place>,
+    /// A router whose own stage passed, if the fault is in the picks that it handed on to this one.
+    #[serde(skip)]
+    pub router: Option<String>,
+    /// What the hypotheses that could not be run said.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failures: Vec<String>,
     /// The first wrong value inside a block.
     pub part: Option<String>,
     /// In a StableHLO module: the operation, such as `stablehlo.cosine`, and its `FILE:LINE`.

@@ -85,8 +85,10 @@ pub trait Guide {
     /// The model's own name for each of the checkpoint's tensors that it loads.
     fn parameters(&self, shapes: Vec<(String, Option<Vec<usize>>)>) -> Result<BTreeMap<String, String>>;
     fn inputs(&self, request: &Request) -> Result<Vec<(String, Tensor)>>;
-    /// For a trace with names that are not the model's. The map is kept in the report's folder, as `file`.
-    fn pair_by_value(&self, case: &TracedCase, file: &str) -> Result<Option<Pairing>>;
+    /// For a trace with names that are not the model's.
+    fn pair_by_value(&self, case: &TracedCase) -> Result<Option<Pairing>>;
+    /// Writes the map to `file` in the report's folder.
+    fn keep_pairing(&self, pairing: &Pairing, case: &str, file: &str) -> Result<()>;
 }
 
 /// A system under test that has been read, and has not started.

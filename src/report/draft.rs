@@ -1,7 +1,7 @@
 //! Gathers a run's events into its report.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
@@ -13,6 +13,7 @@ use crate::plan::{
 #[derive(Default)]
 pub struct Draft {
     pub report: Report,
+    dump_names: Vec<BTreeMap<String, String>>,
     /// Where each stage that is still open stands in its case's list.
     places: HashMap<(usize, StageId), usize>,
     /// Each with its case, which may not have been planned yet.
@@ -36,7 +37,7 @@ impl Draft {
     pub fn apply(&mut self, event: Event) {
         let report = &mut self.report;
         match event {
-            Event::Activity(_) => {}
+            Event::Activity(_) | Event::Notice(_) => {}
             Event::Note(note) | Event::Warning(note) => report.notes.push(note),
             Event::Provenance(fact) => {
                 if let Value::Object(entry) = json!(fact) {
@@ -45,6 +46,7 @@ impl Draft {
             }
             Event::BelowFloor(tested) => report.below_floor.add(tested),
             Event::ProposedMap(map) => drop(report.proposed_map.get_or_insert(map)),
+            Event::DumpNames(names) => self.dump_names = names,
             Event::Coverage(coverage) => report.coverage = coverage,
             Event::Planned(mut planned) => {
                 let (case, stages) = (report.cases.len(), std::mem::take(&mut planned.stages));
@@ -57,7 +59,8 @@ impl Draft {
             Event::Stage { case, report: stage } => {
                 let place = self.places[&(case, stage.id.clone())];
                 let planned = &mut report.cases[case].stages[place];
-                *planned = StageReport { modules: std::mem::take(&mut planned.modules), ..*stage };
+                let dump_name = self.dump_names.get(case).and_then(|names| names.get(&stage.name)).cloned();
+                *planned = StageReport { modules: std::mem::take(&mut planned.modules), dump_name, ..*stage };
             }
             Event::Unjudged { case, stage, reason } => {
                 report.cases[case].stages[self.places[&(case, stage)]].skip(&reason)
@@ -73,6 +76,7 @@ impl Draft {
             Event::Hunt(hunt) => report.hunt = Some(*hunt),
             Event::Provisional(failed) => self.provisional = failed,
             Event::ComputesIn(dtype) => report.dtype = Some(dtype.to_string()),
+            Event::BreachMoved { case, from, to } => self.move_breach(case, from, to),
             Event::CaseEnded { case, reason } => {
                 close(&mut report.cases[case], reason.as_deref().unwrap_or("the port never gave it"))
             }
@@ -97,6 +101,18 @@ impl Draft {
             None if is_first => report.first_breach = Some(breach),
             None => report.later_breaches.push(breach),
         }
+    }
+
+    fn move_breach(&mut self, case: usize, from: StageId, to: StageId) {
+        let (report, places) = (&mut self.report, [from, to].map(|stage| self.places[&(case, stage)]));
+        let Ok([from, to]) = report.cases[case].stages.get_disjoint_mut(places) else { return };
+        let Some(breach) = report.later_breaches.last_mut().or(report.first_breach.as_mut()) else { return };
+        breach.message =
+            format!("hands on a wrong choice of experts, so that {} {}", from.name, breach.message);
+        breach.stage.clone_from(&to.name);
+        (to.status, to.reason) = (Status::Fail, Some(breach.message.clone()));
+        to.statistics = std::mem::take(&mut from.statistics);
+        from.skip(&format!("it depends on {}, which failed", to.name));
     }
 
     /// Ends the run. The verdict stays `incomplete` until the judge gives another.

@@ -30,6 +30,7 @@ pub fn of_breach(breach: &Breach, limit: usize) -> Vec<Fact> {
         BreachKind::Function => ("kind", "a wrong function".into()),
         BreachKind::Precision => ("kind", "too little precision".into()),
     }));
+    facts.extend(breach.equivalents.iter().take(limit).map(|other| ("equivalent to", other.clone())));
     facts.extend(breach.part.clone().map(|part| ("first wrong part", part)));
     // The model itself is a module too, and its path is empty.
     let span: Vec<&String> = breach.span.iter().filter(|module| !module.is_empty()).collect();
@@ -37,22 +38,26 @@ pub fn of_breach(breach: &Breach, limit: usize) -> Vec<Fact> {
         facts.push(("span", format!("{} modules, from {first} to {last}", span.len())));
     }
     facts.extend(breach.pattern.iter().map(|finding| ("pattern", finding.clone())));
-    if !breach.cause.as_ref().is_some_and(|cause| cause.confirmed) {
-        let verdict = |holds| if holds { "fits" } else { "does not fit" };
-        facts.extend(breach.evidence.iter().map(|tried| {
-            ("tried", format!("{} ({}, {})", tried.detail, verdict(tried.holds), tried.ratio.multiple()))
-        }));
-    }
     let dump_next: Vec<String> = breach.dump_next.iter().filter(|name| !name.is_empty()).cloned().collect();
     facts.extend((!dump_next.is_empty()).then(|| ("dump next", some(&dump_next, limit))));
     facts
+}
+
+/// What the search for a cause tried in vain. The page folds it away.
+pub fn of_search(breach: &Breach) -> Vec<Fact> {
+    let is_confirmed = breach.cause.as_ref().is_some_and(|cause| cause.confirmed);
+    let verdict = |holds| if holds { "fits" } else { "does not fit" };
+    let tried = breach.evidence.iter().filter(|_| !is_confirmed).map(|tried| {
+        ("tried", format!("{} ({}, {})", tried.detail, verdict(tried.holds), tried.ratio.multiple()))
+    });
+    tried.chain(breach.failures.iter().take(SHORT).map(|failure| ("raised", failure.clone()))).collect()
 }
 
 /// The leading breach in full, and a line for each of up to `limit` others.
 pub fn of_breaches(report: &Report, limit: usize) -> Vec<Fact> {
     let breached = report.breached();
     let Some((leading, others)) = breached.split_first() else { return Vec::new() };
-    let mut facts = of_breach(leading.breach, SHORT);
+    let mut facts = [of_breach(leading.breach, SHORT), of_search(leading.breach)].concat();
     facts.extend(others.iter().take(limit).map(|other| {
         let label = if other.stage.known.is_some() { "known" } else { "also wrong" };
         (label, format!("{}: {}", other.breach.case, other.headline()))

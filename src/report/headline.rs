@@ -60,7 +60,10 @@ impl Breached<'_> {
             Some(Cause { detail, confirmed: true, .. }) => {
                 format!("is wrong. Cause (confirmed): {detail}. It {}", breach.message)
             }
-            _ => breach.message.clone(),
+            _ => match &breach.whereabouts {
+                Some(place) => format!("is wrong. Where: {place}. It {}", breach.message),
+                None => breach.message.clone(),
+            },
         };
         let search = match (&breach.cause, breach.kind) {
             (Some(Cause { confirmed: true, .. }), _) => String::new(),
@@ -76,7 +79,7 @@ impl Breached<'_> {
             (None, Some(BreachKind::Precision)) => {
                 " It is a breach of precision: in f32 the same stage passes.".into()
             }
-            (None, _) if breach.hypotheses_tried > 0 => {
+            (None, _) if breach.hypotheses_tried > 0 && breach.whereabouts.is_none() => {
                 let noun = if breach.hypotheses_tried == 1 { "hypothesis" } else { "hypotheses" };
                 format!(" No cause was confirmed ({} {noun} tried).", breach.hypotheses_tried)
             }
@@ -85,7 +88,9 @@ impl Breached<'_> {
         let known = self.stage.known.as_ref().map(|reason| format!(" Known: {reason}")).unwrap_or_default();
         let trigger =
             breach.trigger.as_ref().map(|trigger| format!(" The port {trigger}.")).unwrap_or_default();
-        format!("{} {finding}{search}{trigger}{known}", breach.stage)
+        let own =
+            self.stage.dump_name.as_ref().map(|name| format!(" (`{name}` in the dump)")).unwrap_or_default();
+        format!("{}{own} {finding}{search}{trigger}{known}", breach.stage)
     }
 }
 

@@ -9,13 +9,14 @@ use super::{facts, trim};
 use crate::plan::{CaseReport, Report, Status};
 
 const STYLE: &str = include_str!("page/style.css");
-const SCRIPTS: [&str; 10] = [
+const SCRIPTS: &[&str] = &[
     include_str!("page/dom.js"),
     include_str!("page/data.js"),
     include_str!("page/levels.js"),
     include_str!("page/chart.js"),
     include_str!("page/grids.js"),
     include_str!("page/row_labels.js"),
+    include_str!("page/place.js"),
     include_str!("page/stage.js"),
     include_str!("page/list.js"),
     include_str!("page/overview.js"),
@@ -106,6 +107,8 @@ fn data(report: &Report) -> Value {
             if let Some(breached) = by_place.get(&(&case.name, &stage.name)) {
                 shown["headline"] = json!(breached.headline());
                 shown["facts"] = json!(facts::of_breach(breached.breach, facts::WHOLE));
+                shown["folded_facts"] = json!(facts::of_search(breached.breach));
+                shown["place"] = json!(breached.breach.place);
             }
         }
     }

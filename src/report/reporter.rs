@@ -179,6 +179,9 @@ impl Events for Reporter {
     fn send(&self, mut event: Event) {
         let ended = match &event {
             Event::Activity(activity) => return self.progress.show(activity),
+            Event::Notice(notice) if !self.is_quiet => {
+                return self.progress.aside(|| tell(escape::terminal(notice)));
+            }
             Event::CaseEnded { case, .. } if !self.is_quiet => Some(*case),
             Event::Warning(warning) => {
                 self.progress.aside(|| tell(format!("warning: {warning}")));

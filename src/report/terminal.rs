@@ -168,8 +168,8 @@ pub fn stage(report: &Report, case: &CaseReport, stage: &StageReport) -> String 
         lines.extend(detail.worst.iter().take(facts::SHORT).map(|worst| ("worst element", pair(worst))));
     }
     let breach = report.breaches().find(|breach| breach.case == case.name && breach.stage == stage.name);
-    lines.extend(
-        breach.into_iter().flat_map(|breach| facts::of_breach(breach, facts::WHOLE).into_iter().skip(1)),
-    );
+    lines.extend(breach.into_iter().flat_map(|breach| {
+        facts::of_breach(breach, facts::WHOLE).into_iter().skip(1).chain(facts::of_search(breach))
+    }));
     format!("{} in case {}\n{}", plain(&stage.name), plain(&case.name), labelled(&lines))
 }

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checks, comparers, engine, flat, gates, hunts, narrow_cpu, operations, oracle, runs, servers
+from . import checks, comparers, diagnoses, engine, flat, gates, hunts, narrow_cpu, operations, oracle, runs, servers
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -17,7 +17,7 @@ FULL_SIZE = {
     "Youtu-VL-4B": "youtu_vl",
 }
 PARTS = ["compare", "check", "fixture", "flat", "gate", "hunt", "operations", "port-on-avx2", "server", "SmolVLM"]
-PARTS += [*oracle.PARTS, *FULL_SIZE]
+PARTS += ["diagnosis", *oracle.PARTS, *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
@@ -25,6 +25,8 @@ def rows(part: str, folder: Path) -> Iterator[Row]:
         yield from comparers.rows(folder)
     elif part == "check":
         yield from checks.rows(folder)
+    elif part == "diagnosis":
+        yield from diagnoses.rows(folder)
     elif part == "fixture":
         yield from runs.on_a_fixture(folder)
     elif part == "flat":

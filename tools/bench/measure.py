@@ -1,6 +1,7 @@
 """Runs a command and measures it, and the rows of the table that results."""
 
 import json
+import resource
 import subprocess
 import tempfile
 import threading
@@ -49,15 +50,21 @@ class Measured:
     # The peak of anonymous memory: mapped files do not count.
     private_bytes: int
     stdout: str
+    cpu_seconds: float
     report: Any = None
 
     def lines(self) -> list[Any]:
         return [json.loads(line) for line in self.stdout.splitlines()]
 
 
+def _childrens_cpu_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def command(*words: object, code: int = 0, env: dict[str, str] | None = None, cap: int | None = None) -> Measured:
     """It is killed if its private memory passes `cap` bytes."""
     peak, ended, start = 0, threading.Event(), time.perf_counter()
+    cpu_before = _childrens_cpu_seconds()
     process = subprocess.Popen(
         list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
     )
@@ -77,7 +84,7 @@ def command(*words: object, code: int = 0, env: dict[str, str] | None = None, ca
     ended.set()
     if process.returncode != code:
         raise RuntimeError(f"{words} exited with {process.returncode}, not {code}:\n{stdout[-3000:]}{stderr[-3000:]}")
-    return Measured(seconds, peak, stdout)
+    return Measured(seconds, peak, stdout, _childrens_cpu_seconds() - cpu_before)
 
 
 def judged(*words: object, code: int = 0, env: dict[str, str] | None = None, cap: int | None = None) -> Measured:

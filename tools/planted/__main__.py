@@ -7,12 +7,13 @@ from pathlib import Path
 
 from sweep import ARCHITECTURES, DTYPES
 
-from . import catalogue, drawn, published
+from . import catalogue, drawn, placed, published
 from .fault import Plant
 from .scoring import COLUMNS, score, smallest_gain
 from .written import WRITTEN
 
-PARTS = ["catalogue", "published", "drawn", "written", "smallest"]
+PARTS = ["catalogue", "published", "drawn", "written", "placed", "smallest"]
+BATCH = (placed.SEQUENCES, 36)
 
 
 def main() -> None:
@@ -26,12 +27,13 @@ def main() -> None:
     parts = options.only or PARTS
     kinds: dict[str, list[tuple[str, Plant]]] = {
         "drawn": [(name, partial(drawn.draw, options.seed + at)) for at, name in enumerate(ARCHITECTURES)],
+        "placed": [(name, partial(placed.draw, options.seed + at)) for at, name in enumerate(ARCHITECTURES)],
         "written": [(fault.architecture, fault) for fault in WRITTEN],
     }
     is_right = "catalogue" not in parts or catalogue.is_right(options.family)
     is_right &= "published" not in parts or published.are_right(options.picture)
     rows = {
-        (kind, dtype): score(kind, faults, options.seed, dtype)
+        (kind, dtype): score(kind, faults, options.seed, dtype, BATCH if kind == "placed" else None)
         for kind, faults in kinds.items()
         for dtype in options.dtype or ["f32"]
         if kind in parts
@@ -45,7 +47,7 @@ def main() -> None:
         for dtype in DTYPES:
             gains = (smallest_gain(options.seed, dtype, *flags) for flags in ([], ["--no-below-floor"]))
             print(f"| {dtype} | {' | '.join(f'{gain:.2g}' for gain in gains)} |", flush=True)
-    sys.exit(not is_right or any(totals[COLUMNS[-1]] for totals in rows.values()))
+    sys.exit(not is_right or any(totals["wrong cause"] + totals["wrong place"] for totals in rows.values()))
 
 
 if __name__ == "__main__":

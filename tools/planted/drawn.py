@@ -20,35 +20,35 @@ def _place(path: str) -> str:
     return "|".join(re.escape(f"`{'.'.join(parts[:count])}") for count in range(1, len(parts) + 1))
 
 
-def _pick(chance: random.Random, members: Members, suits: Callable[[Any], bool]) -> tuple[str, Any]:
+def pick(chance: random.Random, members: Members, suits: Callable[[Any], bool]) -> tuple[str, Any]:
     return chance.choice([(path, module) for path, module in members.items() if suits(module)])
 
 
-def _is_linear(module: Any) -> bool:
+def is_linear(module: Any) -> bool:
     """A router may be a subclass that returns more than a product."""
     return type(module) is nn.Linear
 
 
-def _is_norm(module: Any) -> bool:
+def is_norm(module: Any) -> bool:
     return any(isinstance(getattr(module, name, None), float) for name in ("eps", "variance_epsilon"))
 
 
 def gain(chance: random.Random, members: Members) -> Planted:
-    path, module = _pick(chance, members, lambda module: _is_linear(module) or _is_norm(module))
+    path, module = pick(chance, members, lambda module: is_linear(module) or is_norm(module))
     factor = 1 + chance.choice([-1, 1]) * 10 ** chance.uniform(-2, -0.5)
     module.register_forward_hook(lambda _, args, output: output * factor)
     return Planted(f"{path} times {factor:.3f}", f"attention-scale|module-gain|^setting.*({_place(path)})")
 
 
 def epsilon(chance: random.Random, members: Members) -> Planted:
-    path, module = _pick(chance, members, _is_norm)
+    path, module = pick(chance, members, is_norm)
     value = 10 ** chance.uniform(-3.5, -1)
     setattr(module, "eps" if hasattr(module, "eps") else "variance_epsilon", value)
     return Planted(f"{path} has epsilon {value:.2g}", f"^norm-epsilon.*{re.escape(path)}")
 
 
 def activation(chance: random.Random, members: Members) -> Planted:
-    path, module = _pick(chance, members, lambda module: bool(re.search("GELU|SiLU|ReLU", type(module).__name__)))
+    path, module = pick(chance, members, lambda module: bool(re.search("GELU|SiLU|ReLU", type(module).__name__)))
     words = {"relu": "is ReLU", "quick_gelu": "quick GELU.*;", "mish": None, "hardswish": None, "leaky_relu": None}
     name = chance.choice(list(words))
     other = nn.functional.hardswish if name == "hardswish" else get_activation(name)
@@ -57,7 +57,7 @@ def activation(chance: random.Random, members: Members) -> Planted:
 
 
 def skipped(chance: random.Random, members: Members) -> Planted:
-    path, module = _pick(chance, members, _is_norm)
+    path, module = pick(chance, members, is_norm)
     module.register_forward_hook(lambda _, args, output: args[0])
     return Planted(f"{path} is skipped", f"{re.escape(path)}` is skipped")
 
@@ -73,7 +73,7 @@ def constant_weight(chance: random.Random, members: Members) -> Planted:
 
 
 def reordered(chance: random.Random, members: Members) -> Planted:
-    path, module = _pick(chance, members, _is_linear)
+    path, module = pick(chance, members, is_linear)
     is_shuffled = chance.random() < 0.5
     rows = torch.randperm(len(module.weight)) if is_shuffled else torch.arange(len(module.weight)).flip(0)
     module.weight.copy_(module.weight[rows])
@@ -82,10 +82,10 @@ def reordered(chance: random.Random, members: Members) -> Planted:
 
 
 def damaged(chance: random.Random, members: Members) -> Planted:
-    path, module = _pick(chance, members, _is_linear)
+    path, module = pick(chance, members, is_linear)
     count = chance.randint(1, 4)
-    module.weight[-count:] = 0
-    return Planted(f"the last {count} rows of {path} are zero", None)
+    module.weight[-count:], first = 0, len(module.weight) - count
+    return Planted(f"the last {count} rows of {path} are zero", f"^part-lost.*(last {count} of|channels? {first}\\b)")
 
 
 EDITS = [gain, epsilon, activation, skipped, constant_weight, reordered, damaged]

@@ -20,12 +20,17 @@ from sweep import ARCHITECTURES, load_port, record, save_checkpoint
 
 from .fault import Plant, Planted, last_block
 
-COLUMNS = ("planted", "caught", "located", "named", "wrong cause")
+COLUMNS = ("planted", "caught", "located", "named", "wrong cause", "wrong place")
 # The ladder of gains starts here and halves, on a prompt of this many tokens.
 LARGEST_GAIN, LADDER_TOKENS = 0.08, 256
+# What a `where` measures on the output itself, and fits nothing for.
+MEASURED = re.compile("the output is wrong only in|it begins at position|the (\\d+ )?decode steps? before it")
+
+# Of a prompt of text alone: sequences and tokens.
+Shape = tuple[int, int]
 
 
-def _record(name: str, plant: Plant, seed: int, dtype: str, tokens: int | None, folder: Path) -> None:
+def _record(name: str, plant: Plant, seed: int, dtype: str, shape: Shape | None, folder: Path) -> None:
     """Leaves the faulty trace, and what was planted with the first tensor that it changes."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -33,7 +38,7 @@ def _record(name: str, plant: Plant, seed: int, dtype: str, tokens: int | None, 
     architecture = ARCHITECTURES[name]
     save_checkpoint(architecture, folder / "model", seed)
     port, inputs = load_port(architecture, folder / "model", dtype), architecture.inputs(seed)
-    inputs = {"input_ids": torch.randint(4, 140, (1, tokens))} if tokens else inputs
+    inputs = {"input_ids": torch.randint(4, 140, shape)} if shape and set(inputs) == {"input_ids"} else inputs
     record(port, inputs, folder / "honest.safetensors", steps=1)
     with torch.no_grad():
         planted = plant(port)
@@ -45,34 +50,41 @@ def _record(name: str, plant: Plant, seed: int, dtype: str, tokens: int | None, 
     (folder / "planted.json").write_text(json.dumps(asdict(planted) | {"first": first}))
 
 
-def judge(name: str, plant: Plant, seed: int, dtype: str, *flags: str, tokens: int | None = None) -> tuple[Any, Any]:
+def judge(name: str, plant: Plant, seed: int, dtype: str, *flags: str, shape: Shape | None = None) -> tuple[Any, Any]:
     """What was planted, and the first breach."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        forked.call(_record, name, plant, seed, dtype, tokens, folder)
+        forked.call(_record, name, plant, seed, dtype, shape, folder)
         words = ["--model", folder / "model", "--trace", folder / "trace.safetensors", "--threads", 1, *flags]
         result = forked.run("run", *words, "--out", folder / "report")
         breach = result.report["first_breach"] if result.code == 1 else None
         return json.loads((folder / "planted.json").read_text()), breach
 
 
-def score(title: str, faults: list[tuple[str, Plant]], seed: int, dtype: str) -> Counter[str]:
+def _marks(planted: Any, breach: Any) -> tuple[list[str], str]:
+    """With what parity said. A fitted place counts as wrong unless it is the planted one."""
+    if not breach:
+        return ["planted"], ""
+    marks = ["planted", "caught", *(["located"] if breach["stage"] == planted["first"] else [])]
+    pattern, cause = planted["right_cause"], breach["cause"]
+    if cause and cause["confirmed"]:
+        is_right = pattern and re.search(pattern, f"{cause['name']} {cause['detail']}")
+        return [*marks, "named" if is_right else "wrong cause"], cause["detail"]
+    place = breach["where"] or ""
+    if pattern and re.search(pattern, place):
+        return [*marks, "named"], place
+    return [*marks, *(["wrong place"] if place and not MEASURED.match(place) else [])], place
+
+
+def score(title: str, faults: list[tuple[str, Plant]], seed: int, dtype: str, shape: Shape | None) -> Counter[str]:
     totals: Counter[str] = Counter()
     for name, plant in faults:
-        planted, breach = judge(name, plant, seed, dtype)
+        planted, breach = judge(name, plant, seed, dtype, shape=shape)
         if planted["first"] is None:
             continue  # It changes nothing, so it is no fault.
-        cause = breach["cause"] if breach and breach["cause"] and breach["cause"]["confirmed"] else None
-        marks = ["planted", *(["caught"] if breach else [])]
-        marks += ["located"] if breach and breach["stage"] == planted["first"] else []
-        if cause:
-            pattern = planted["right_cause"]
-            marks.append(
-                "named" if pattern and re.search(pattern, f"{cause['name']} {cause['detail']}") else COLUMNS[-1]
-            )
+        marks, said = _marks(planted, breach)
         totals.update(marks)
-        outcome = marks[-1] if breach else "missed"
-        print(f"{title}, {dtype}, {name}: {planted['title']}: {outcome}", cause["detail"] if cause else "", flush=True)
+        print(f"{title}, {dtype}, {name}: {planted['title']}: {marks[-1] if breach else 'missed'}", said, flush=True)
     return totals
 
 
@@ -87,6 +99,6 @@ def smallest_gain(seed: int, dtype: str, *flags: str) -> float:
     while missed - caught > 1:
         middle = (caught + missed) // 2
         plant = partial(_mlp_gain, LARGEST_GAIN / 2**middle)
-        _, breach = judge("llama", plant, seed, dtype, "--no-diagnosis", *flags, tokens=LADDER_TOKENS)
+        _, breach = judge("llama", plant, seed, dtype, "--no-diagnosis", *flags, shape=(1, LADDER_TOKENS))
         caught, missed = (middle, missed) if breach else (caught, middle)
     return float(LARGEST_GAIN / 2**caught)

@@ -17,7 +17,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="may be repeated [default: f32, bf16]")
     parser.add_argument("--out", type=Path, help="keep the checkpoints, traces and reports in this new folder")
-    parser.add_argument("--unnamed", action="store_true", help="hide the names of all tensors but the inputs")
+    parser.add_argument(
+        "--unnamed",
+        action="store_true",
+        help="hide all names, and add a faulty port, whose breach must be the named trace's",
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - {*ARCHITECTURES, *Kind}:
         parser.error(f"no architecture is named {', '.join(sorted(unknown))}. There are {', '.join(ARCHITECTURES)}.")

@@ -81,7 +81,8 @@ def record(model: Any, inputs: Inputs, path: Path, steps: int = 2, modules: list
             name = next((name for name in CACHE_ARGUMENTS if name in arguments and name in output), None)
             if name is None:
                 break  # Only `generate` can go on from a model that does not return its cache.
-            output = model(**carried, **{token_argument: torch.tensor([[30 + 7 * step]]), name: output[name]})
+            ids = torch.full((len(inputs[token_argument]), 1), 30 + 7 * step)
+            output = model(**carried, **{token_argument: ids, name: output[name]})
     recorder.save(path)
 
 

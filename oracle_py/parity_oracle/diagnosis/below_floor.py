@@ -3,9 +3,11 @@
 A first look is cheap and decides nothing against the port. Only a suspicion pays for the exact test.
 """
 
+import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 
 import torch
@@ -25,11 +27,13 @@ from .end_to_end import Evidence
 from .findings import Finding, Shares
 from .hypotheses.modules import measured_gain
 from .hypothesis import Hypothesis
-from .probes import NUDGE, Probe, probes_for
+from .probes import NUDGE, Probe, faults_of_one_step, probes_for
 from .search import both
 
 # A sentence gives a measured number with a range of at least this part of it.
 LEAST_RANGE = 0.05
+# A step is compared with this many before it.
+NEIGHBOURS = 16
 
 
 @dataclass
@@ -45,6 +49,11 @@ class Memory:
     exact: defaultdict[tuple[str, bool, str], Share] = field(default_factory=lambda: defaultdict(Share))
     runs_alone: dict[tuple[str, bool, str], bool] = field(default_factory=dict)
     spare_runs_used: int = 0
+    # By block: the relative error of each step so far.
+    errors: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    # The latest step that stood out from those before it, and the evidence of its layers so far.
+    odd_step: int | None = None
+    in_odd_step: defaultdict[str, Share] = field(default_factory=lambda: defaultdict(Share))
     end_to_end: Evidence = field(default_factory=Evidence)
 
 
@@ -88,7 +97,7 @@ class StageTests:
         """The faults that show, the likeliest first."""
         first = next(filter(None, map(self._look, self._due_probes())), None)
         if first is None:
-            return _best_first(self._wrong_gains())
+            return _best_first(self._wrong_gains()) or self._faults_of_one_step()
         findings = self._of_its_kind(first)
         return [*findings, *self._with_a_second(findings[0])]
 
@@ -117,9 +126,11 @@ class StageTests:
         probes, memory, stage = self._probes(), self._memory, self._context.stage
         schedule = self._limits.schedule
         has_spare_runs = stage.holds == Holds.NAMED and self._truth.numel() < schedule.small_stage
+        # A list may have layers of several kinds, such as dense ones and then mixtures.
+        kind = " ".join(type(self._context.modules[path]).__name__ for path in self._context.span)
         for at, probe in enumerate(probes):
-            seen = memory.seen[self._key(probe.label)]
-            memory.seen[self._key(probe.label)] += 1
+            seen = memory.seen[self._key(f"{probe.label} in {kind}")]
+            memory.seen[self._key(f"{probe.label} in {kind}")] += 1
             if not probe.can_show:
                 self.result.tested.note(probe.variants[0].name, probe.label, is_ruled_out=False)
             elif seen == 0 or seen % (schedule.stages_per_run * len(probes)) == schedule.stages_per_run * (at + 1) - 1:
@@ -180,6 +191,35 @@ class StageTests:
         scatter = self._limits.causes.standard_errors * fitting[value].standard_error
         reach = max(LEAST_RANGE, scatter + abs(fitting[value].value - 1)) * abs(value - fit.reference)
         return Finding(fit.within(value, value - reach, value + reach), fitting[value])
+
+    def _stands_out(self) -> bool:
+        """One row's floor is itself a matter of luck, so a decode step is held beside the steps before it."""
+        error = float((self._context.port.reshape(self._truth.shape).float() - self._truth).norm() / self._truth.norm())
+        earlier, step = self._memory.errors[self._entry.path], self._context.step
+        usual = statistics.median(earlier[-NEIGHBOURS:]) if earlier else math.inf
+        earlier.append(error)
+        if step and error >= self._limits.schedule.stands_out * usual and step != self._memory.odd_step:
+            self._memory.odd_step, self._memory.in_odd_step = step, defaultdict(Share)
+        return step == self._memory.odd_step
+
+    def _faults_of_one_step(self) -> list[Finding]:
+        """A fault of the cache is in every layer of its step, so their evidence adds up."""
+        if self._metric.is_f32 or not self._stands_out() or not self._can_test():
+            return []
+        self._context.watch()
+        limits, findings = self._limits, []
+        for label, hypothesis in faults_of_one_step(self._context):
+            direction = self._direction(hypothesis.change)
+            share = self._metric.share(self._error, direction)
+            self._memory.in_odd_step[label] += share
+            rest = float((self._error - direction).norm())
+            if limits.fits(share) and direction.norm() >= limits.lone_row * rest:
+                findings.append(
+                    Finding(hypothesis, replace(share, variance=rest**2 * share.energy / direction.numel()))
+                )
+            elif share.explained > 0 and limits.shows(self._memory.in_odd_step[label]):
+                findings.append(Finding(hypothesis, self._memory.in_odd_step[label]))
+        return _best_first(findings)[:1]
 
     # Wrong gains. The truth has already computed each branch, so a first look needs no run.
 

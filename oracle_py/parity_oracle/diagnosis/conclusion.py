@@ -23,7 +23,7 @@ class Ending(Enum):
     # An edit with no odd number left only rounding, of an error many times as large.
     DECIDED = auto()
     OUT_OF_TIME = auto()
-    # Every single fault had been tried by then, but not every pair.
+    # Every listed fault had been tried by then, but not every place and pair.
     OUT_OF_TIME_FOR_PAIRS = auto()
     # It kept some rivals from being tried or judged.
     EXCEPTION = auto()
@@ -170,13 +170,26 @@ class Verdicts:
         if not rivals:
             return None
         has_met_every_rival = ending in (Ending.EXHAUSTED, Ending.DECIDED) or (
-            ending is Ending.OUT_OF_TIME_FOR_PAIRS and holding[0].faults == 1
+            ending is Ending.OUT_OF_TIME_FOR_PAIRS and holding[0].faults == 1 and not holding[0].hypothesis.site
         )
         names = {rival.name for rival in rivals}
         names = names if len(names) == 1 else {rival.case_of or rival.name for rival in rivals}
         if not has_met_every_rival or len(names) > 1:
             return Cause(rivals[0].name, rivals[0].detail, confirmed=False)
-        return Cause(names.pop(), in_common([rival.detail for rival in rivals]), confirmed=True)
+        # Which of these tensors the port gets wrong, its output cannot show.
+        same = dict.fromkeys(one.site for one in self._same_as_the_first(holding) if rivals[0].site)
+        sites = [site for site in same if site and site != rivals[0].site]
+        others = f". The same in {' or in '.join(sites[:SPELT_RIVALS])} is equivalent" * bool(
+            sites and len(rivals) == 1
+        )
+        return Cause(names.pop(), in_common([rival.detail for rival in rivals]) + others, confirmed=True)
+
+    def _same_as_the_first(self, holding: list[Candidate]) -> list[Hypothesis]:
+        return [one.hypothesis for one in holding[1:] if self.is_same(holding[0], one)]
+
+    def equivalents(self, holding: list[Candidate]) -> list[str]:
+        """The other words for a confirmed cause."""
+        return list(dict.fromkeys(one.detail for one in self._same_as_the_first(holding) if not one.site))
 
 
 def _shared_start(sentences: list[list[str]]) -> int:

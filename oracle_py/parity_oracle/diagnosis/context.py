@@ -12,6 +12,7 @@ from ..engine.replay import offered, replay
 from ..engine.session import Session
 from ..engine.structure import is_within
 from ..engine.watcher import ModuleCall, Watcher
+from ..evidence.experts import is_routing
 from ..evidence.shares import NoiseMetric
 from ..protocol.limits import NoiseModel
 from ..scripts.base import CallScript
@@ -32,7 +33,11 @@ class StageContext:
         self.tap = session.offers["truth"].tap
         self.stage = self.tap.stage
         self.step = session.passes["truth"].run.step_index
-        self.span = list(dict.fromkeys(session.span)) if self.step >= 0 else []
+        choosing = [choice.site.module for choice in session.routing.open if is_routing(self.modules, choice)]
+        self.routers = list(dict.fromkeys(choosing))
+        # A router may have had a stage of its own, which did not show the picks that it hands on.
+        earlier = [path for path in self.routers if path not in session.span and path != self.tap.module]
+        self.span = list(dict.fromkeys([*earlier, *session.span])) if self.step >= 0 else []
         # The last call of each module that this step really ran, and of attention and rotation.
         self.calls: dict[str, ModuleCall] = {}
         self.functions: dict[str, ModuleCall] = {}
@@ -44,6 +49,10 @@ class StageContext:
     def metric(self, model: NoiseModel, kind: type[NoiseMetric] = NoiseMetric) -> NoiseMetric:
         truth, baseline = (self.session.offers[side] for side in ("truth", "baseline"))
         return kind(self.port, offered(truth), offered(baseline), baseline.dtype, model)
+
+    def replay(self, change: Change) -> Tensor:
+        """The baseline under a change."""
+        return replay(self.session, change, is_truth=False)
 
     def narrowed_to(self, block: str) -> "StageContext":
         """The same stage, of which only that block gets edits."""
@@ -68,7 +77,7 @@ class StageContext:
 
         modules = {path: keeping(self.calls, path) for path in self.modules}
         functions = {kind: keeping(self.functions, kind) for kind in ("attention", "rotation")}
-        baseline = replay(self.session, Change(modules, functions), is_truth=False)
+        baseline = self.replay(Change(modules, functions))
         self.inputs = self.calls[""].kwargs if "" in self.calls else {}
         self.has_several_attentions = len(self.attentions) > 1
         return baseline

@@ -32,6 +32,8 @@ class Hypothesis:
     is_odd: bool = False
     # The name of a wider kind of fault, of which this is one case.
     case_of: str | None = None
+    # For an edit of some rows or channels: the tensor that they are of.
+    site: str | None = None
 
 
 @dataclass
@@ -57,9 +59,11 @@ class Fit:
     is_often_odd: bool = False
     # Likely numbers that ports seldom have. One that fits only loosely may do so by chance, and counts as odd.
     rare: Sequence[float] = ()
+    site: str | None = None
 
     def at(self, value: float) -> Hypothesis:
-        return Hypothesis(self.name, self.sentence((self.spell or plain)(value)), self.change(value), self.rank, self)
+        detail = self.sentence((self.spell or plain)(value))
+        return Hypothesis(self.name, detail, self.change(value), self.rank, self, site=self.site)
 
     def within(self, best: float, low: float, high: float) -> Hypothesis:
         """Names one number only if no other likely one fits as well."""
@@ -84,7 +88,7 @@ class Fit:
             words = between
         rank = self.rank if likely else self.odd_rank
         is_odd = all(value in self.rare for value in likely.values())
-        return Hypothesis(self.name, self.sentence(words), self.change(best), rank, self, is_odd=is_odd)
+        return Hypothesis(self.name, self.sentence(words), self.change(best), rank, self, is_odd, site=self.site)
 
 
 def _rounded(number: float, digits: int) -> float:

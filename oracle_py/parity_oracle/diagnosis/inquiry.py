@@ -9,11 +9,13 @@ from torch import Tensor
 from ..engine.replay import is_refuted_earlier, offered, replay
 from ..evidence.shares import NoiseMetric, OutputMetric
 from ..protocol.limits import Limits
-from .conclusion import Candidate, Cause, Ending, Verdicts
+from .conclusion import Candidate, Cause, Ending, Verdicts, in_common
 from .context import Source, StageContext
 from .end_to_end import blocks_among, spans_blocks_in_16_bits, suspect_blocks
 from .findings import Described, Finding
+from .hypotheses.modules import gains
 from .hypothesis import Fit, Hypothesis
+from .places.findings import Place, place_of
 from .search import Clock, Search, Trial
 from .sources import IN_ONE_BLOCK, KNOWN, LOOKALIKES, is_in_the_model, sources_for
 
@@ -26,6 +28,7 @@ LONGER = "--diagnosis-seconds gives it longer."
 NEAR = 1.5
 MOST_FINALISTS = 16
 SHOWN = 4
+FACTORS = ("attention-scale", "setting")
 
 
 @dataclass
@@ -40,6 +43,10 @@ class Conclusion:
     cause: Cause | None
     holding: list[int]
     notes: list[str]
+    # What raised an exception, and what it said.
+    failures: list[str] = field(default_factory=list)
+    equivalents: list[str] = field(default_factory=list)
+    place: Place | None = None
 
 
 class Inquiry:
@@ -62,6 +69,8 @@ class Inquiry:
         self._evaluated: dict[int, Candidate] = {}
         self._notes: list[str] = []
         self._ending = Ending.EXHAUSTED
+        # The finalists under which the port is within the limits, of a floor that is too high to judge by.
+        self.too_noisy: list[int] = []
 
     def _sources(self) -> list[Source]:
         def likeliest_blocks(context: StageContext) -> Iterator[Hypothesis | Fit]:
@@ -80,20 +89,21 @@ class Inquiry:
     def _start(self) -> Search:
         search = Search(self.context, self._metric, self._limits.causes)
         self._suspects = [search.admit(finding.hypothesis, finding.faults) for finding in self._findings]
-        self._steps = search.steps(
-            self._sources(), KNOWN if is_in_the_model(self.context) and not self._findings else []
-        )
+        is_open = is_in_the_model(self.context) and not self._findings
+        if is_open:
+            search.open_places(self._limits.noise)
+        self._steps = search.steps(self._sources(), KNOWN if is_open else [])
         return search
 
     def _why_stop(self, search: Search, seconds: float) -> str | None:
         if self._clock.seconds() >= seconds:
             return f"stopped after {seconds:g} s"
-        if search.tried < MANY_TRIES or self._clock.seconds() < seconds * PATIENCE:
+        if search.tried < MANY_TRIES or search.is_fitting_places or self._clock.seconds() < seconds * PATIENCE:
             return None
         may_hold = any(
             search.is_honest(trial.distance / 2) and 2 * trial.distance < search.error for trial in search.trials
         )
-        awaits_rivals = (may_hold or self._suspects) and not search.has_reached_pairs
+        awaits_rivals = (may_hold or self._suspects) and not search.has_tried_the_lists
         return None if awaits_rivals else f"gave up after {search.tried} hypotheses"
 
     def search(self, seconds: float) -> Searched:
@@ -107,7 +117,7 @@ class Inquiry:
         for name in self._steps:
             if stopped := self._why_stop(search, seconds):
                 self._notes.append(f"The search for a cause {stopped}. {LONGER}")
-                self._ending = Ending.OUT_OF_TIME_FOR_PAIRS if search.has_reached_pairs else Ending.OUT_OF_TIME
+                self._ending = Ending.OUT_OF_TIME_FOR_PAIRS if search.has_tried_the_lists else Ending.OUT_OF_TIME
                 break
             if time.monotonic() > until:
                 return Searched(search.tried, name)
@@ -131,7 +141,7 @@ class Inquiry:
             truth, baseline = (settled.truth, settled.baseline) if settled else (again(True), again(False))
         except Exception as error:  # An edited model can raise anything, and the other finalists still count.
             assert self._search
-            self._search.failures.append(f'"{trial.hypothesis.detail}" ({type(error).__name__})')
+            self._search.note_failure(f'"{trial.hypothesis.detail}"', error)
             if self._search.is_honest(trial.distance / 2):
                 self._ending = Ending.EXCEPTION
             return None
@@ -153,17 +163,42 @@ class Inquiry:
             [one for one in candidates if not is_refuted_earlier(self.context.session, one.hypothesis.change)]
         )
         indexes = [index for index in passing if any(self._evaluated[index] is held for held in holding)]
-        failures = list(dict.fromkeys(self._search.failures)) if self._search else []
-        if failures:
-            count = "1 hypothesis" if len(failures) == 1 else f"{len(failures)} hypotheses"
-            self._notes.append(f"{count} could not be run: {'; '.join(failures[:2])}{'; ...' * (len(failures) > 2)}")
-        return Conclusion(verdicts.cause(holding, self._ending), indexes, self._notes)
+        cause, search = verdicts.cause(holding, self._ending), self._search
+        if not search:
+            return Conclusion(cause, indexes, self._notes)
+        if titles := list(search.failures):
+            count = "1 hypothesis" if len(titles) == 1 else f"{len(titles)} hypotheses"
+            self._notes.append(f"{count} could not be run: {'; '.join(titles[:2])}{'; ...' * (len(titles) > 2)}")
+        failures = [f"{title}: {said}" for title, said in search.failures.items()]
+        edited, equivalents = None, []
+        if cause and cause.confirmed:
+            first = holding[0].hypothesis
+            edited = list(dict.fromkeys([*first.change.modules, *(first.change.patched or ())]))
+            equivalents = verdicts.equivalents(holding) + self._gains_like(holding[0], verdicts, search)
+        place = place_of(search.places, self.context, edited) if search.places else None
+        if place and not cause and (fitting := verdicts.holding([self._evaluated[index] for index in self.too_noisy])):
+            fits = in_common([candidate.hypothesis.detail for candidate in fitting])
+            place.sentence = f"it fits that {fits}, but rounding is then too large to confirm this"
+        return Conclusion(cause, indexes, self._notes, failures, equivalents, place)
+
+    def _gains_like(self, cause: Candidate, verdicts: Verdicts, search: Search) -> list[str]:
+        """A setting that is a factor ends the search before a module's gain is tried, which may be the real slip."""
+        hypothesis = cause.hypothesis
+        if (
+            not hypothesis.fit
+            or hypothesis.name not in FACTORS
+            or self._ending is not Ending.DECIDED
+            or self.context.is_wide
+        ):
+            return []
+        found = (Candidate(one, search.run(one.change)) for one in search.equivalents(gains))
+        return [one.hypothesis.detail for one in found if verdicts.is_same(cause, one)]
 
 
 def _finalists(search: Search) -> list[Trial]:
     """Those that may hold stay in the order that they were tried, which puts the best wording first."""
     by_words: dict[str, Trial] = {}
-    for trial in search.trials:
+    for trial in search.rivals():
         words = trial.hypothesis.detail
         by_words[words] = min(by_words.get(words, trial), trial, key=lambda twin: twin.distance)
     trials = list(by_words.values())

@@ -15,10 +15,15 @@ from ..engine.watcher import Entry
 from . import edits
 from .context import StageContext
 from .hypotheses.attention import scaled
+from .hypotheses.history import unwritten_slots
 from .hypotheses.layers import epsilon_fits, epsilon_name, other_activation
 from .hypotheses.masks import other_window, window_setting
 from .hypotheses.positions import tables_of
 from .hypothesis import Fit, Hypothesis, plain
+from .places.labels import Grids
+from .places.patches import Patch
+from .places.rules import Rule, everything
+from .places.sites import Kind, SiteFinder
 
 # A habit's direction is found with a gain this far from 1, and is then scaled to its own size.
 NUDGE = 2**-7
@@ -114,3 +119,23 @@ def probes_for(context: StageContext, entry: Entry) -> list[Probe]:
             Probe("`rope_scaling` ignored", [table.unscaled()]) for table in tables_of(context, path) if table.scaling
         ]
     return probes
+
+
+def faults_of_one_step(context: StageContext) -> Iterator[tuple[str, Hypothesis]]:
+    """What a paged cache or a kernel's edge does to a single token, each with a label that holds in every layer.
+
+    `context` must have watched the stage.
+    """
+    for path, call in context.attentions.items():
+        slots = unwritten_slots(context, "", [path], call.args[2].shape[2])
+        yield from ((f"{count} slots", slots.at(count)) for count in slots.likely)
+    grids = Grids(context.script.driver.calls[context.step], context.port.shape)
+    for site in SiteFinder(context, grids).sites():
+        rows, channels = everything(len(site.labels)), everything(site.width)
+        if site.is_attentions_result and site.head:
+            heads = torch.arange(site.width) // site.head[0]
+            for head in heads.unique().tolist():
+                yield f"head {head}", Patch([site], rows, Rule(f"head {head}", heads == head), 0).lost()
+        newest = int(site.labels.position.max())
+        for key in range(max(1, newest - 1), newest + 1) if site.kind is Kind.SIGHT else ():
+            yield f"key {key}", Patch([site], Rule(f"position {key}", site.labels.position == key), channels, 0).lost()

@@ -7,6 +7,7 @@ from .hypotheses import (
     attention,
     choosing,
     features,
+    history,
     inputs,
     layers,
     masks,
@@ -18,6 +19,7 @@ from .hypotheses import (
     preprocessing,
     qwen3,
     requests,
+    routers,
     settings,
     sound,
     weights,
@@ -34,6 +36,8 @@ KNOWN: list[Source] = [
     *positions.HYPOTHESES,
     *features.HYPOTHESES,
     *qwen3.HYPOTHESES,
+    *history.HYPOTHESES,
+    *routers.HYPOTHESES,
 ]
 # Small edits of whatever the stage contains.
 GENERATED: list[Source] = [

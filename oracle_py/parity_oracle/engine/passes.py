@@ -236,7 +236,7 @@ class Pass:
         if current().throughout and call[0] in self.script.oracle.float_pickers:
             with keeping_f32_casts():
                 return forward(*args, **kwargs)
-        if self.mixed.roundings.inputs or self.mixed.roundings.weights:
+        if self.mixed.roundings.inputs or self.mixed.roundings.weights or self.mixed.roundings.sums:
             forward = partial(self._rounding, call[0], forward)
         outer = current().dtype
         dtype = next((dtype for pattern, dtype in self.mixed.modules.items() if fnmatchcase(call[0], pattern)), outer)
@@ -250,7 +250,8 @@ class Pass:
 
     def _rounding(self, path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         roundings = self.mixed.roundings
-        with computing_in(replace(current(), inputs=roundings.inputs_of(path), weights=roundings.weights)):
+        precision = replace(current(), inputs=roundings.inputs_of(path), weights=roundings.weights, sums=roundings.sums)
+        with computing_in(precision):
             output = forward(*args, **kwargs)
         self._note_roundings(*felt_in(roundings, path, self.script.oracle.modules[path]))
         return output
@@ -267,13 +268,13 @@ class Pass:
     def function(self, kind: str, function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         roundings = self.mixed.roundings
         if kind == "attention":
-            self._note_roundings(roundings.attention)
+            self._note_roundings(roundings.attention, roundings.queries)
             return attend(roundings, function, args, kwargs)
         if kind != "cache":
             return function(*args, **kwargs)
         cache, key, value, *rest = args
         if roundings.cache:
-            key, value = rounded(key, roundings.cache), rounded(value, roundings.cache)
+            key, value = (rounded(state, roundings.cache, roundings.cache_scale) for state in (key, value))
             self._note_roundings(roundings.cache)
         if self.mixed.cache:
             key, value = (state.to(self.mixed.cache).to(state.dtype) for state in (key, value))

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from . import products
-from .rounding import with_rounded_input
+from . import differentiable, products
+from .rounding import with_rounded_input, with_rounded_sums
 from .routing import chooser
 
 
@@ -38,9 +38,12 @@ class Precision:
     shape_only: ShapeOnly | None = None
     # Set while a shape-only module runs.
     fill: float | None = None
-    # What products round their activations to, and what weights are rounded to, by `rounding.py`'s names.
+    # What products round their activations, weights and running sums to, by `rounding.py`'s names.
     inputs: str | None = None
     weights: str | None = None
+    sums: str | None = None
+    # Whether a backward pass is to follow.
+    is_differentiable: bool = False
 
 
 class _Active(threading.local):
@@ -58,6 +61,7 @@ def truth_for(dtype: torch.dtype) -> Precision:
 
 _REPLACEMENTS = products.REPLACEMENTS | chooser.REPLACEMENTS
 _FUSED_REPLACEMENTS = _REPLACEMENTS | products.IN_ANY_ORDER
+_DIFFERENTIABLE_REPLACEMENTS = _REPLACEMENTS | differentiable.REPLACEMENTS
 
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -90,7 +94,10 @@ class _Arithmetic(TorchFunctionMode):
             return products.filled(shape, precision.fill, (*args, *kwargs.values()))
         if precision.inputs:
             args = with_rounded_input(func, args, precision.inputs)
-        function = (_FUSED_REPLACEMENTS if precision.fused else _REPLACEMENTS).get(func, func)
+        if precision.sums and not kwargs and (total := with_rounded_sums(func, args, precision.sums)) is not None:
+            return total
+        replacements = _FUSED_REPLACEMENTS if precision.fused else _REPLACEMENTS
+        function = (_DIFFERENTIABLE_REPLACEMENTS if precision.is_differentiable else replacements).get(func, func)
         return _in_f64(function, args, kwargs) if precision.throughout else function(*args, **kwargs)
 
 
@@ -98,7 +105,7 @@ class _Arithmetic(TorchFunctionMode):
 def computing_in(precision: Precision) -> Iterator[None]:
     outer, active.precision = active.precision, precision
     try:
-        with torch.no_grad(), nullcontext() if outer else _Arithmetic():
+        with torch.set_grad_enabled(precision.is_differentiable), nullcontext() if outer else _Arithmetic():
             yield
     finally:
         active.precision = outer

@@ -40,11 +40,21 @@ def offered(offer: TappedTensor) -> Tensor:
 
 
 class Replay(Pass):
-    """`dtype` stands in for the port's own."""
+    """`dtype` stands in for the port's own. A differentiable replay is a truth in f32."""
 
-    def __init__(self, session: Session, change: Change, *, is_truth: bool, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        change: Change,
+        *,
+        is_truth: bool,
+        dtype: torch.dtype | None = None,
+        is_differentiable: bool = False,
+    ) -> None:
         self.original = session.passes["truth" if is_truth else "baseline"].run
         precision = self.original.precision if dtype is None else truth_for(dtype) if is_truth else Precision(dtype)
+        if is_differentiable:
+            precision = replace(precision, dtype=torch.float32, throughout=False, is_differentiable=True)
         mixed = session.mixed if dtype is None and not is_truth else None
         super().__init__(session.script, precision, self._answer, is_truth=is_truth, mixed=mixed)
         self.session, self.change = session, change
@@ -126,7 +136,8 @@ class Replay(Pass):
             return forward(*map(given, args), **{name: given(value, name) for name, value in kwargs.items()})
 
         # A choice among experts may have been settled otherwise since the truth ran.
-        if self.is_truth and self.precision == self.original.precision and not self.session.routing.open:
+        is_the_same = self.is_truth and self.precision == self.original.precision and not self.session.routing.open
+        if is_the_same and entry.prefix:
             self._known = deque(entry.prefix.unchanged_by(self.change))
         self.script.oracle.states.write(self.original.step_start.get("states", {}))
         with computing_in(self.precision), listening(self):

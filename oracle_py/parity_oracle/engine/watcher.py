@@ -36,7 +36,7 @@ class Entry:
     first_tensor: Tensor | None
     # The calls of rotary modules whose result is one of the arguments, by path.
     tables: dict[str, ModuleCall]
-    prefix: Prefix
+    prefix: Prefix | None
     # The outputs of its children that have the shape of its input, by path.
     outputs: dict[str, Tensor] = field(default_factory=dict)
 
@@ -75,9 +75,8 @@ class Watcher:
             self._entry = Entry(path, args, kwargs, first, tables, Prefix(self._session.script.oracle.modules))
             self._version = getattr(first, "_version", 0)
         run = partial(self._compute, call, forward, args, kwargs)
-        output = (
-            self._entry.prefix.follow(path, run) if self._entry and path.startswith(f"{self._entry.path}.") else run()
-        )
+        prefix = self._entry.prefix if self._entry and path.startswith(f"{self._entry.path}.") else None
+        output = prefix.follow(path, run) if prefix else run()
         entry = self._entry
         if path in self._rotary:
             self._tables.append((path, ModuleCall(args, kwargs, output)))

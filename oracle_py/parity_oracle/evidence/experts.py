@@ -14,21 +14,24 @@ class ExpertUse:
     is_used: list[bool]
 
 
-def _expert_counts(mixture: nn.Module) -> set[int]:
+def expert_counts(mixture: nn.Module) -> set[int]:
     """Experts are a list of modules, or matrices stacked along their first axis."""
     lists = [len(module) for module in mixture.modules() if isinstance(module, nn.ModuleList | nn.ModuleDict)]
     return {*lists, *(len(weight) for weight in mixture.parameters() if weight.ndim == 3)}
 
 
-def expert_uses(modules: dict[str, nn.Module], choices: list[Choice], is_real: Tensor) -> list[ExpertUse]:
-    """A router is a module that chooses among as many options as it, or its parent, has experts.
+def is_routing(modules: dict[str, nn.Module], choice: Choice) -> bool:
+    """A router is a module that chooses among as many options as it, or its parent, has experts."""
+    path = choice.site.module
+    return "." in path and choice.scores.shape[1] in expert_counts(modules[path.rpartition(".")[0]])
 
-    `is_real` flags the step's tokens that are not padding.
-    """
+
+def expert_uses(modules: dict[str, nn.Module], choices: list[Choice], is_real: Tensor) -> list[ExpertUse]:
+    """`is_real` flags the step's tokens that are not padding."""
     uses = {}
     for choice in choices:
         path, options = choice.site.module, choice.scores.shape[1]
-        if "." in path and options in _expert_counts(modules[path.rpartition(".")[0]]):
+        if is_routing(modules, choice):
             picks = choice.taken[is_real.flatten()] if len(choice.taken) == is_real.numel() else choice.taken
             # A router may rank groups first. Its last choice is that of the experts.
             uses[path] = ExpertUse(path, (torch.bincount(picks.flatten(), minlength=options) > 0).tolist())

@@ -47,6 +47,15 @@ class NoiseMetric:
         # The norm of an honest error.
         self.noise = max(float(self.baseline_error.norm()), model.least_noise * math.sqrt(self.real_rows * self._width))
 
+    @property
+    def element_noise(self) -> float:
+        """The size of an honest error in one weighed element."""
+        return self.noise / math.sqrt(self.real_rows * self._width)
+
+    def kept_rows(self, count: int) -> Tensor:
+        """Which of the stage's rows are measured."""
+        return torch.arange(0, count, self._stride)
+
     def _rows(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1, self._whole_width)[:: self._stride]
 

@@ -30,6 +30,7 @@ class ProbeSchedule:
     stages_per_run: int
     small_stage: int
     spare_runs: int
+    stands_out: float
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Limits:
     stated_gain: float
     replay_drift: float
     clear_of_rounding: float
+    lone_row: float
     schedule: ProbeSchedule
     noise: NoiseModel
     end_to_end: EndToEndLimits
@@ -76,7 +78,10 @@ class Limits:
         """The baseline is honest, so what it shares with the port is no fault."""
         excess = min(share.value, share.value - share.baseline_value)
         is_clear = excess >= max(self.least_share, self.standard_errors * share.standard_error)
-        return abs(share.value - 1) <= self.misfit and is_clear
+        return self.fits(share) and is_clear
+
+    def fits(self, share: Share) -> bool:
+        return abs(share.value - 1) <= self.misfit
 
     def suspects(self, share: Share, least: float) -> bool:
         """Whether a first look is worth the exact test, for which the share must reach `least`."""

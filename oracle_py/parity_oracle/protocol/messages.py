@@ -222,6 +222,7 @@ class Evaluate(Message):
 
 class Conclude(Message):
     passing: list[int]
+    too_noisy: list[int]
 
 
 class AskShares(Message):
@@ -230,6 +231,7 @@ class AskShares(Message):
 
 
 class BaselineUnder(Message):
+    module_dtypes: list[tuple[str, torch.dtype]]
     cache_dtype: torch.dtype | None
     roundings: Roundings
 

@@ -12,6 +12,7 @@ from ..diagnosis.findings import Finding, Shares
 from ..diagnosis.inquiry import Inquiry
 from ..diagnosis.mixtures import under_mixture
 from ..diagnosis.parts import materials, parts, to_dump_next
+from ..engine.passes import MixedPrecision
 from ..engine.session import Session
 from ..engine.watcher import Watcher
 from ..protocol import messages
@@ -84,8 +85,8 @@ class Questions(Endpoint):
             case messages.AskOutline():
                 attention = self._context.functions.get("attention")
                 return Outline(to_dump_next(self._context), attention.args[1].shape[1] if attention else None)
-            case messages.BaselineUnder(cache_dtype, roundings):
-                return under_mixture(self.session, cache_dtype, roundings)
+            case messages.BaselineUnder(module_dtypes, cache_dtype, roundings):
+                return under_mixture(self.session, MixedPrecision(dict(module_dtypes), cache_dtype, roundings))
             case messages.Materials():
                 return list(materials(self._context).items())
             case messages.Parts():
@@ -100,7 +101,8 @@ class Questions(Endpoint):
             case messages.Evaluate(index) if self._inquiry:
                 result = self._inquiry.evaluate(index)
                 return Pair(*result) if result else None
-            case messages.Conclude(passing) if self._inquiry:
+            case messages.Conclude(passing, too_noisy) if self._inquiry:
+                self._inquiry.too_noisy = too_noisy
                 return self._inquiry.conclude(passing)
         raise self.unexpected(message)
 

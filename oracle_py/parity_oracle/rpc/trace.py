@@ -1,5 +1,7 @@
 """What Rust asks of a trace before it is judged: its plan, and the precision of each stage."""
 
+from dataclasses import replace
+
 import torch
 
 from ..engine.passes import MixedPrecision, Pass, TappedTensor
@@ -8,6 +10,7 @@ from ..engine.session import Session
 from ..engine.soundness import refuse_unsound
 from ..evidence.alignment.planning import BAD_ARGUMENTS, Planner, Surveyed
 from ..evidence.alignment.survey import SHAPE_ONLY_FILL
+from ..evidence.rounding_mode import rounds_toward_zero
 from ..protocol import messages
 from ..protocol.errors import InputError
 from ..protocol.roundings import Roundings
@@ -60,6 +63,9 @@ class Trace(Endpoint):
                 "the trace is judged as a port in f32, but the reference in 16 bits keeps all of its tensors in f32 "
                 "too. If the port computes in 16 bits, say so with --dtype"
             )
+        if not self.script.refusal and rounds_toward_zero(self.script, self._dtype, self._mixed):
+            self._mixed = replace(self._mixed, roundings=self._mixed.roundings.toward_zero())
+            found.notes.append("the port rounds to the stated formats toward zero, so the baseline does too")
         for dtype in () if self.script.backend.is_known_sound else dict.fromkeys((self._dtype, *self._narrow.values())):
             refuse_unsound(self.script, dtype)
         self._touched = self._planner.touched_by(set(self._narrow))

@@ -36,22 +36,15 @@ impl Guide for Run<'_> {
         self.ask(|model| model.inputs(request))
     }
 
-    fn pair_by_value(&self, case: &TracedCase, file: &str) -> Result<Option<Pairing>> {
+    fn pair_by_value(&self, case: &TracedCase) -> Result<Option<Pairing>> {
         // Ray's workers repeat what the model is told from its loading on, and that comes later.
-        if self.args.ray.is_some() {
-            return Ok(None);
-        }
-        let pairing = self.ask(|model| model.pair_by_value(case))?;
-        if let Some(pairing) = &pairing {
-            files::write(&self.reporter.folder.join(file), &pairing.map)?;
-            let written =
-                format!("{file} in the report's folder has the pairs of {}, and --map takes it", case.name);
-            pairing
-                .notes
-                .iter()
-                .chain([&written])
-                .for_each(|note| self.reporter.send(Event::Note(note.clone())));
-        }
-        Ok(pairing)
+        if self.args.ray.is_some() { Ok(None) } else { self.ask(|model| model.pair_by_value(case)) }
+    }
+
+    fn keep_pairing(&self, pairing: &Pairing, case: &str, file: &str) -> Result<()> {
+        files::write(&self.reporter.folder.join(file), &pairing.map)?;
+        let written = format!("{file} in the report's folder has the pairs of {case}, and --map takes it");
+        pairing.notes.iter().chain([&written]).for_each(|note| self.reporter.send(Event::Note(note.clone())));
+        Ok(())
     }
 }

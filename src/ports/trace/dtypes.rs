@@ -35,6 +35,12 @@ impl Dtypes {
         match (pattern, DType::parse_compute(name).ok()) {
             ("attention", _) => roundings.attention = Some(Roundings::for_attention(name)?),
             ("weights", _) => roundings.weights = Some(Roundings::for_weights(name)?),
+            ("queries", _) => roundings.queries = Some(Roundings::for_cache(name)?),
+            ("sums", _) => roundings.sums = Some(Roundings::for_sums(name)?),
+            ("kv_scale", _) => {
+                let scale = name.parse().ok().filter(|scale: &f64| scale.is_normal() && *scale > 0.0);
+                roundings.cache_scale = Some(scale.ok_or("numbers above 0, such as \"0.03\"")?);
+            }
             ("kv" | "kv.*", Some(dtype)) => self.cache = Some(dtype),
             ("kv" | "kv.*", None) => roundings.cache = Some(Roundings::for_cache(name).map_err(with_floats)?),
             (modules, Some(dtype)) => {

@@ -6,6 +6,7 @@ pub mod map;
 mod read;
 mod sglang;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -23,18 +24,22 @@ use crate::formats::{capture, dump};
 use crate::plan::provenance::{Inputs, PortFacts, Provenance};
 use crate::plan::request::Request;
 use crate::plan::weights::WeightFile;
-use crate::plan::{Event, Events, Naming, Tolerance, TracedCase, TracedCases};
+use crate::plan::{Event, Events, Naming, Pairing, Tolerance, TracedCase, TracedCases};
 
 pub const RUNTIME: Runtime = Runtime { name: "trace", read };
+
+type DumpNames = BTreeMap<String, String>;
 
 struct Traced {
     path: PathBuf,
     checkpoint: Checkpoint,
     family: String,
     cases: Vec<TracedCase>,
-    /// The same under the model's names, where the dump has its own. Never set if a map or weights are given.
-    paired: OnceLock<Vec<TracedCase>>,
-    may_pair: bool,
+    dump_names: Vec<DumpNames>,
+    /// The same two under the model's names, where the dump has its own.
+    paired: OnceLock<(Vec<TracedCase>, Vec<DumpNames>)>,
+    /// The user's, if it leaves the names to be found.
+    open_map: Option<Map>,
     own_captures: Vec<String>,
     digest: String,
     notes: Vec<String>,
@@ -46,7 +51,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     let path = job.trace.unwrap_or(Path::new(""));
     job.request.iter().flat_map(Request::files).try_for_each(job.check_picture)?;
     let (mut cases, mut digests, mut notes) = (Vec::new(), Vec::new(), Vec::new());
-    let (files, mut own_captures) = (folder::traces(path)?, Vec::new());
+    let (files, mut own_captures, mut dump_names) = (folder::traces(path)?, Vec::new(), Vec::new());
     for (name, file) in &files {
         let trace = Trace::read(file, job.map)?;
         if !trace.has_outputs() && job.request.is_none() {
@@ -64,6 +69,7 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
         }
         own_captures.extend(capture::is_unchanged(file, &trace.digest).then(|| name.clone()));
         digests.push(trace.digest.clone());
+        dump_names.push(trace.dump_names.clone());
         notes.extend(trace.notes.iter().filter(|note| !notes.contains(*note)).cloned().collect::<Vec<_>>());
         cases.push(
             trace
@@ -81,14 +87,16 @@ fn read(job: &Job<'_>) -> Result<Box<dyn Candidate>> {
     }
     checkpoint.shards()?;
     let family = (job.family_name)(&checkpoint)?;
-    let tolerance = job.tolerance;
+    let (tolerance, map) = (job.tolerance, job.map.map(Map::read).transpose()?.unwrap_or_default());
     Ok(Box::new(Traced {
         path: path.to_owned(),
         checkpoint,
         family,
         cases,
         paired: OnceLock::new(),
-        may_pair: job.map.is_none() && job.weights.is_none(),
+        dump_names,
+        open_map: Some(map)
+            .filter(|map| (job.map.is_none() || map.leaves_names_open()) && job.weights.is_none()),
         own_captures,
         digest,
         notes,
@@ -124,19 +132,20 @@ impl Candidate for Traced {
     }
 
     fn consult(&self, guide: &dyn Guide) -> Result<()> {
+        let Some(stated) = &self.open_map else { return Ok(()) };
         let paired = |case: &TracedCase| {
-            let file = if self.cases.len() == 1 {
-                "map.toml".to_owned()
-            } else {
-                format!("maps/{}.toml", case.name)
+            let Some(pairing) = guide.pair_by_value(case)? else {
+                return Ok((case.clone(), DumpNames::new()));
             };
-            let Some(pairing) = guide.pair_by_value(case, &file)? else { return Ok(case.clone()) };
+            let pairing = Pairing { map: stated.added_to(&pairing.map)?, ..pairing };
+            let file =
+                if self.cases.len() == 1 { "map.toml".into() } else { format!("maps/{}.toml", case.name) };
+            guide.keep_pairing(&pairing, &case.name, &file)?;
             let trace = Trace::adapted(case.tensors.clone(), Map::parse(&pairing.map)?, Vec::new())?;
-            trace.into_case(&case.name, case.is_dtype_stated.then_some(case.dtype), case.request.clone())
+            let (names, dtype) = (trace.dump_names.clone(), case.is_dtype_stated.then_some(case.dtype));
+            Ok((trace.into_case(&case.name, dtype, case.request.clone())?, names))
         };
-        if self.may_pair {
-            let _ = self.paired.set(self.cases.iter().map(paired).collect::<Result<_>>()?);
-        }
+        let _ = self.paired.set(self.cases.iter().map(paired).collect::<Result<_>>()?);
         Ok(())
     }
 
@@ -154,7 +163,9 @@ impl Candidate for Traced {
             request: self.cases[0].request.as_ref().map(Request::digest),
         })));
         self.notes.iter().for_each(|note| events.send(Event::Warning(note.clone())));
-        let cases = self.paired.get().unwrap_or(&self.cases).as_slice().into();
-        Ok(replay(TracedCases { cases, weights: weights.map(Into::into) }))
+        let (cases, names) =
+            self.paired.get().map_or((&self.cases, &self.dump_names), |(cases, names)| (cases, names));
+        events.send(Event::DumpNames(names.clone()));
+        Ok(replay(TracedCases { cases: cases.into(), weights: weights.map(Into::into) }))
     }
 }

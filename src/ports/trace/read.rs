@@ -1,8 +1,9 @@
 //! Reads a trace, applies its map, and finds what the port computes in.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::map::{Map, without_step};
+use super::map::{Adapted, Map, without_step};
 use crate::error::{Result, refuse};
 use crate::formats::dump::{self, Dump};
 use crate::plan::TracedCase;
@@ -16,6 +17,8 @@ pub struct Trace {
     pub inputs: Named,
     pub stages: Named,
     pub map: Map,
+    /// What the dump calls the tensors that the map has named anew.
+    pub dump_names: BTreeMap<String, String>,
     pub digest: String,
     pub notes: Vec<String>,
 }
@@ -42,21 +45,21 @@ impl Trace {
 
     pub(super) fn adapted(tensors: Named, map: Map, mut notes: Vec<String>) -> Result<Self> {
         let digest = dump::digest_of(&tensors);
-        let (inputs, stages) = map
-            .apply(tensors, &mut notes)?
-            .into_iter()
-            .partition(|(name, _)| without_step(name).starts_with("input."));
-        Ok(Self { inputs, stages, map, digest, notes })
+        let Adapted { tensors, dump_names } = map.apply(tensors, &mut notes)?;
+        let (inputs, stages) =
+            tensors.into_iter().partition(|(name, _)| without_step(name).starts_with("input."));
+        Ok(Self { inputs, stages, map, dump_names, digest, notes })
     }
 
     pub fn has_outputs(&self) -> bool {
         self.stages.iter().any(|(_, tensor)| tensor.len() > 0)
     }
 
-    /// Integers under any name may be the ids, which only the model can tell.
+    /// Unless the dump has the names of a trace, any tensor may be an input, which only the model can tell.
     pub fn may_have_inputs(&self) -> bool {
         let may_be_ids = |(name, tensor): &(String, Tensor)| name != "tokens" && !tensor.dtype().is_float();
-        !self.inputs.is_empty() || self.stages.iter().any(may_be_ids)
+        let has_own_names = self.stages.len() > 1 && !self.stages.iter().any(|(name, _)| is_result(name));
+        !self.inputs.is_empty() || has_own_names || self.stages.iter().any(may_be_ids)
     }
 
     /// Without `dtype`, the tensors must show it.

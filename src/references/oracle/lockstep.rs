@@ -90,16 +90,22 @@ impl Inquiry for Questions {
         self.0.ask(&Search { seconds, limits })
     }
 
-    fn conclude(&self, passing: &[usize]) -> Result<Conclusion> {
-        self.0.ask(&Conclude { passing: passing.to_vec() })
+    fn conclude(&self, passing: &[usize], too_noisy: &[usize]) -> Result<Conclusion> {
+        self.0.ask(&Conclude { passing: passing.to_vec(), too_noisy: too_noisy.to_vec() })
     }
 
     fn shares(&self, limits: ShareLimits, modules: &[String]) -> Result<Shares> {
         self.0.ask(&AskShares { limits, modules: modules.to_vec() })
     }
 
-    fn baseline_under(&self, cache_dtype: Option<DType>, roundings: &Roundings) -> Result<Tensor> {
-        Ok(self.0.ask(&BaselineUnder { cache_dtype, roundings: roundings.clone() })?.0)
+    fn baseline_under(
+        &self,
+        modules: &[(String, DType)],
+        cache_dtype: Option<DType>,
+        roundings: &Roundings,
+    ) -> Result<Tensor> {
+        let (module_dtypes, roundings) = (modules.to_vec(), roundings.clone());
+        Ok(self.0.ask(&BaselineUnder { module_dtypes, cache_dtype, roundings })?.0)
     }
 
     fn materials(&self) -> Result<Vec<(String, Tensor)>> {

@@ -377,6 +377,7 @@ pub struct Search {
 #[derive(Serialize)]
 pub struct Conclude {
     pub passing: Vec<usize>,
+    pub too_noisy: Vec<usize>,
 }
 
 #[derive(Serialize)]
@@ -392,6 +393,7 @@ pub struct Evaluate {
 
 #[derive(Serialize)]
 pub struct BaselineUnder {
+    pub module_dtypes: Vec<(String, DType)>,
     pub cache_dtype: Option<DType>,
     pub roundings: Roundings,
 }

@@ -67,10 +67,11 @@ function stageDetail({ testCase, stage }) {
   const isLeading = data.leading?.case === testCase.name && data.leading.stage === stage.name;
   const isTrimmed = data.left_out && stage.status !== "not_run" && !detail && !answer && (stepOf(stage) === 0 || stage.status === "fail");
   return [
-    make("h2", {}, badge(stateOf(stage)), " ", stage.name, stage.label && ` (${stage.label} attention)`),
+    make("h2", {}, badge(stateOf(stage)), " ", stage.name, stage.label && ` (${stage.label} attention)`, stage.dump_name && ` (${stage.dump_name} in the dump)`),
     stageFinding(stage),
     // The header has those of the leading breach.
     !isLeading && stage.facts && facts(stage.facts),
+    placeFigures(stage),
     make("div", { class: "figures" }, stageFigures(stage), stage.statistics && statistics(stage)),
     detail && [
       onPicture(testCase, stage),

@@ -14,6 +14,7 @@ from .. import edits
 from ..context import Source, StageContext, has_weight, verb
 from ..hypothesis import Fit, Hypothesis, plain
 
+SHARDS = (2, 4, 8)
 RARE_EPSILONS = (1e-4, 1e-3, 1e-2)
 EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, *RARE_EPSILONS)
 
@@ -81,6 +82,39 @@ def norm_kind(context: StageContext) -> Iterator[Hypothesis]:
         )
 
 
+def _rms(x: Tensor, width: int, epsilon: float) -> Tensor:
+    """Of each run of `width` elements, in the shape of `x`."""
+    runs = x.to(torch.promote_types(x.dtype, torch.float32)).reshape(-1, width)
+    return (runs.square().mean(1, keepdim=True) + epsilon).sqrt().expand_as(runs).reshape(x.shape)
+
+
+def norm_extent(context: StageContext) -> Iterator[Hypothesis]:
+    """Under tensor parallelism each rank has a part of the row, and must share its sum of squares."""
+
+    def in_parts(width: int, module: Any, forward: Any, x: Tensor) -> Tensor:
+        epsilon = getattr(module, epsilon_name(module) or "", 0.0)
+        output: Tensor = forward(x)
+        return (output * _rms(x, x.shape[-1], epsilon) / _rms(x, width, epsilon)).to(output.dtype)
+
+    norms = [path for path in context.span if _is_rms_norm(context, path) and len(context.calls[path].args) == 1]
+    for names, paths in context.target_sets(norms):
+        widths = [context.calls[path].args[0].shape[-1] for path in paths]
+        options = {
+            f"each of {parts} parts of the row by itself, as if sharded {parts} ways": [one // parts for one in widths]
+            for parts in SHARDS
+            if not any(width % parts for width in widths)
+        }
+        if attention := context.attentions.get(paths[0].rpartition(".")[0]):
+            head = attention.args[1].shape[-1]
+            if all(width > head and width % head == 0 for width in widths):
+                options = {"each head by itself, as if sharded by heads": [head] * len(paths)} | options
+        for words, parts in options.items():
+            norms_in_parts = zip(paths, parts, strict=True)
+            change = Change({path: partial(in_parts, width, context.modules[path]) for path, width in norms_in_parts})
+            detail = f"{names} {verb(paths, 'normalises', 'normalise')} {words}; the reference takes the whole row"
+            yield Hypothesis("norm-extent", detail, change)
+
+
 def other_activation(context: StageContext, paths: list[str], key: str) -> Hypothesis:
     module, other = context.modules[paths[0]], ACTIVATIONS[key].function
     known = ACTIVATIONS.get(activation_key(module) or "")
@@ -119,4 +153,4 @@ def tied_head(context: StageContext) -> Iterator[Hypothesis]:
             )
 
 
-HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind]
+HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind, norm_extent]

@@ -4,7 +4,8 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -15,8 +16,10 @@ from torch.overrides import TorchFunctionMode
 from ...engine.change import Change
 from ...engine.precision import is_rotary
 from ...engine.replay import replay
+from ...engine.taps import selected
+from ...engine.watcher import first_tensor
 from ..context import StageContext, alone_and_in_groups, role_of, verb
-from ..hypothesis import Hypothesis, Rank
+from ..hypothesis import Hypothesis, Rank, plain
 from .modules import own_methods
 
 # By torch's name, less any underscores.
@@ -49,6 +52,8 @@ class Omission:
     words: str
     # Which operand goes on in place of the result.
     kept: int
+    # What is lost, such as " of the output of `mlp`". It follows `words`.
+    lost: str = field(default="", compare=False)
 
 
 class _Stepping(TorchFunctionMode):
@@ -70,11 +75,43 @@ class _Stepping(TorchFunctionMode):
         return self._step(SourceSite(frame.f_code, frame.f_lasti, frame.f_lineno), name, run, args)
 
 
+class _Operands:
+    """Says what an operand is, since a porter does not know the names in transformers' code."""
+
+    def __init__(self, context: StageContext) -> None:
+        self._context = context
+        # By address. The tensors are held so that no other gets it.
+        self._known: dict[int, tuple[Tensor, str]] = {}
+
+    def note(self, side: str, path: str, tensor: Tensor | None) -> None:
+        if path and type(tensor) is Tensor:
+            self._known.setdefault(tensor.data_ptr(), (tensor, f"the {side} of {self._context.spelt([path])}"))
+
+    def _name(self, operand: Any, path: str) -> str | None:
+        module = self._context.modules[path]
+        if isinstance(operand, int | float):
+            names = [name for name, value in vars(module).items() if type(value) is type(operand) and value == operand]
+            return f"`{names[0]}` ({plain(operand)})" if len(names) == 1 else plain(operand)
+        if not isinstance(operand, Tensor):
+            return None
+        if type(operand) is Tensor and operand.data_ptr() in self._known:
+            return self._known[operand.data_ptr()][1]
+        held = [*dict.items(module._parameters), *dict.items(module._buffers)]
+        names = [name for name, weight in held if weight is not None and weight.shape == operand.shape]
+        return f"`{names[0]}`" if len(names) == 1 else None
+
+    def lost(self, step: str, other: Any, kept: Tensor, path: str) -> str:
+        joint = {"addition": "of", "subtraction": "of", "multiplication": "by", "division": "by"}.get(step)
+        name = self._name(other if joint else kept, path)
+        return f" {joint or 'of'} {name}," if name else ""
+
+
 def _omissions(context: StageContext, paths: list[str], files: set[str]) -> dict[Omission, list[str]]:
     """Each with the modules whose own code has it."""
     found: dict[Omission, dict[str, None]] = {}
     running: list[str] = []
     sums: list[Any] = []
+    operands = _Operands(context)
 
     def note(site: SourceSite, name: str, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
         result = run()
@@ -86,16 +123,18 @@ def _omissions(context: StageContext, paths: list[str], files: set[str]) -> dict
                 words = "division that normalises"
             for kept, operand in enumerate(args[: 2 if words in ("addition", "multiplication") else 1]):
                 if isinstance(operand, Tensor) and operand.shape == result.shape and operand.is_floating_point():
-                    found.setdefault(Omission(site, words, kept), {})[running[-1]] = None
+                    lost = operands.lost(words, args[1 - kept] if len(args) > 1 else None, operand, running[-1])
+                    found.setdefault(Omission(site, words, kept, lost), {})[running[-1]] = None
         return result
 
     def entered(path: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
         running.append(path)
+        operands.note("input", path, first_tensor(args, kwargs))
         try:
-            if len(running) > 1:
-                return forward(*args, **kwargs)
-            with _Stepping(files, note):
-                return forward(*args, **kwargs)
+            with _Stepping(files, note) if len(running) == 1 else nullcontext():
+                output = forward(*args, **kwargs)
+            operands.note("output", path, selected(output, "output"))
+            return output
         finally:
             running.pop()
 
@@ -128,9 +167,8 @@ def omitted_steps(context: StageContext) -> Iterator[Hypothesis]:
         side = ", and keeps only its right side" if omission.kept else ""
         for chosen in alone_and_in_groups(holders, [role_of, lambda _: None]):
             subject = f"{context.spelt(chosen) if any(chosen) else 'the model'} {verb(chosen, 'leaves', 'leave')}"
-            detail = (
-                f"{subject} out the {omission.words} in `{omission.site.text()}`{_which(omission, omissions)}{side}"
-            )
+            line = f"`{omission.site.text()}`{_which(omission, omissions)}{side}"
+            detail = f"{subject} out the {omission.words}{omission.lost} in {line}"
             change = Change(dict.fromkeys(chosen, partial(_omitting, omission, files)))
             yield Hypothesis("step-skipped", detail, change, Rank.WEIGHT)
 

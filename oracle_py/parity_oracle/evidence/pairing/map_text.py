@@ -3,54 +3,16 @@
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any
 
 from ...scripts.names import without_step
 from ..alignment.proposals import with_stars
-from .pool import Match, Piece, Pool
-from .walk import Paired
+from .assignment import NUMBER, Assignment, layer_forms
+from .pieces import Piece
+from .pool import Form, Pool
 
-_NUMBER = re.compile(r"[0-9]+")
-
-
-@dataclass
-class Assignment:
-    # By the name that a trace would give each.
-    pairs: dict[str, Paired] = field(default_factory=dict)
-    # Inputs: the dump's name for each and, where the dump lacks it, its values.
-    inputs: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
-    given: dict[str, list[list[int]]] = field(default_factory=dict)
-
-    def used(self) -> set[str]:
-        return {
-            *(paired.match.piece.name for paired in self.pairs.values()),
-            *(name for name, _ in self.inputs.values()),
-        }
-
-
-def complete_by_names(pairs: dict[str, Paired], pool: Pool, modules: set[str]) -> None:
-    """A faulty layer's tensors match nothing, but are named as the other layers' are. So they are judged too."""
-    by_role: dict[str, list[tuple[int, Paired]]] = defaultdict(list)
-    for target, paired in pairs.items():
-        if number := _NUMBER.search(target):
-            by_role[_NUMBER.sub("*", target, count=1)].append((int(number[0]), paired))
-    free = {piece.name: piece for piece in pool.shapes.keys() - {paired.match.piece for paired in pairs.values()}}
-    for role, members in by_role.items():
-        forms = [_forms(paired.match.piece.name, layer) for layer, paired in members]
-        model = members[0][1]
-        for before, after, offset in set.intersection(*forms) if len(members) > 1 else ():
-            for layer in range(len(modules)):
-                target, piece = role.replace("*", str(layer)), free.get(f"{before}{layer + offset}{after}")
-                is_open = target not in pairs and target.partition(":")[0] in modules
-                if piece and is_open and pool.shapes[piece] == pool.shapes[model.match.piece]:
-                    pairs[target] = Paired(Match(free.pop(piece.name), model.match.order, 0.0), model.shape)
-
-
-def _forms(name: str, layer: int) -> set[tuple[str, str, int]]:
-    """Each number in the name that may count the layers: what is around it, and what it counts from."""
-    numbers = (number for number in _NUMBER.finditer(name) if int(number[0]) - layer in (0, 1))
-    return {(name[: number.start()], name[number.end() :], int(number[0]) - layer) for number in numbers}
+# The dump's names for one of the model's, or patterns of both.
+Sources = dict[str, tuple[str, ...]]
 
 
 def _unbatched(shape: list[int]) -> list[int]:
@@ -72,36 +34,135 @@ def _layout_rules(assignment: Assignment, pool: Pool) -> tuple[dict[str, Any], d
     shapes: dict[str, Any] = {name: shape for name, (_, shape) in assignment.inputs.items() if shape}
     turned, misshapen = set(), set(shapes)
     for target, paired in assignment.pairs.items():
-        order, shape = list(paired.match.order), list(paired.shape)
+        order, shape, match = list(paired.match.order), list(paired.shape), paired.match
         orders[target] = order
         shapes[target] = [-1 if axis == len(shape) - 2 else size for axis, size in enumerate(shape)]
+        stored = list(pool.shapes[match.pieces[0]])
+        stored[-1] *= len(match.pieces) if match.form is Form.JOIN else 1
         if order != sorted(order):
             turned.add(target)
-        if _unbatched([pool.shapes[paired.match.piece][axis] for axis in order]) != _unbatched(shape):
+        if _unbatched([stored[axis] for axis in order]) != _unbatched(shape):
             misshapen.add(target)
     return _in_every_step(orders, turned), _in_every_step(shapes, misshapen)
 
 
-def as_map(assignment: Assignment, pool: Pool, ignored: list[str], kept: set[str]) -> str:
+def _starred(target: str, names: tuple[str, ...]) -> list[tuple[str, tuple[str, ...]]]:
+    """The ways to write the rule with `*` for its layer."""
+    bare = without_step(target)
+    number = re.search(r"(?<![^.])[0-9]+(?![^.:#])", bare)
+    if not number or any("*" in name for name in names):
+        return []
+    ways = []
+    for offset in (0, 1):
+        forms = [sorted(form for form in layer_forms(name, int(number[0])) if form[2] == offset) for name in names]
+        for choice in range(max(map(len, forms)) if all(forms) else 0):
+            chosen = [options[min(choice, len(options) - 1)] for options in forms]
+            is_plain = all(name == f"{form[0]}{number[0]}{form[1]}" for name, form in zip(names, chosen, strict=True))
+            star = "*" if is_plain else "{*-1}" if offset else "{*}"
+            pattern = target.removesuffix(bare) + bare[: number.start()] + star + bare[number.end() :]
+            ways.append((pattern, tuple(f"{before}*{after}" for before, after, _ in chosen)))
+    return ways
+
+
+def _compacted(sources: Sources, others: set[str]) -> Sources:
+    """Joins the rules that differ only in their layer, if the pattern takes no name that it should not."""
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for target, names in sources.items():
+        for way in _starred(target, names):
+            groups[way].append(target)
+    every = {*others, *(name for names in sources.values() for name in names)}
+    rules: Sources = {}
+    left = dict(sources)
+    for (pattern, starred), targets in sorted(groups.items(), key=lambda group: -len(group[1])):
+        targets = [target for target in targets if target in left]
+        if len(targets) < 2 or pattern in rules:
+            continue
+        own = {name for target in targets for name in sources[target]}
+        ends = [one.split("*") for one in starred]
+        caught = {
+            name for name in every - own for before, after in ends if name.startswith(before) and name.endswith(after)
+        }
+        # A rule with no `*` is more specific, and one with more text around it.
+        if caught.isdisjoint(others) and all(_has_its_own_rule(name, ends) for name in caught):
+            rules[pattern] = starred
+            left = {target: names for target, names in left.items() if target not in targets}
+    return rules | left
+
+
+def _has_its_own_rule(name: str, ends: list[list[str]]) -> bool:
+    """Its own pattern could star only one number, and so has more text than these."""
+    longest = max((len(number[0]) for number in NUMBER.finditer(name)), default=0)
+    fillers = [
+        name[len(before) : len(name) - len(after)]
+        for before, after in ends
+        if name.startswith(before) and name.endswith(after)
+    ]
+    return all(len(filler) > longest or filler.isdecimal() for filler in fillers)
+
+
+def _splits(pieces: frozenset[Piece], is_stepped: bool) -> tuple[dict[str, Any], list[str]]:
+    """The rules, and the names of all the parts that they make."""
+    rules: dict[str, Any] = {}
+    parts = []
+    for piece in sorted(pieces, key=str):
+        name = piece.source
+        for cut in piece.cuts:
+            rules[name] = {"axis": cut.axis, "sizes": list(cut.sizes)}
+            if cut.is_of_tokens and is_stepped:
+                rules[f"step.*.{name}"] = {"axis": cut.axis, "sizes": [min(size, 1) for size in cut.sizes]}
+            parts += [f"{name}.{index}" for index in range(len(cut.sizes))]
+            name = f"{name}.{cut.index}"
+    return rules, [part for part in dict.fromkeys(parts) if part not in rules]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_toml(member)}' for key, member in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_map(assignment: Assignment, pool: Pool, ignored: list[str], kept: set[str], is_stepped: bool) -> str:
     """`kept` are the dump's names that need no rule."""
-    renamed = {paired.match.piece.name: target for target, paired in assignment.pairs.items()}
-    renamed |= {name: target for target, (name, _) in assignment.inputs.items()}
-    targets = {*renamed.values(), *kept}
+    pieces, pairs = assignment.pieces(), assignment.pairs
+    stacks = sorted({piece.source for piece in pieces if piece.layer is not None})
+    splits, parts = _splits(pieces, is_stepped)
+    parts += [piece.name for piece in pool.shapes if piece.layer is not None and piece.source in stacks]
+    sources: Sources = {target: tuple(piece.name for piece in one.match.pieces) for target, one in pairs.items()}
+    sources |= {target: (name,) for target, (name, _) in assignment.inputs.items()}
+    used, targets = {name for names in sources.values() for name in names}, {*sources, *kept}
+    ignored = [*ignored, *(part for part in parts if part not in used)]
+
+    def rules_for(*forms: Form) -> Sources:
+        chosen = {
+            target for target in sources if (pairs[target].match.form if target in pairs else Form.WHOLE) in forms
+        }
+        others = kept | {name for target in sources.keys() - chosen for name in sources[target]}
+        return _compacted({target: names for target, names in sources.items() if target in chosen}, others)
+
+    def starred(rules: dict[str, Any], others: set[str]) -> dict[str, Any]:
+        return with_stars(rules, others - rules.keys(), renames=False)
+
     turned, merged = _layout_rules(assignment, pool)
-    pieces: list[Piece] = [paired.match.piece for paired in assignment.pairs.values()]
+    is_logits = {target for target in pairs if without_step(target) == "output.logits"}
+    last_rows = {
+        target: "last" for target, one in pairs.items() if one.match.form is Form.LAST_ROW and target not in is_logits
+    }
+    renames = rules_for(Form.WHOLE, Form.LAST_ROW)
     tables: dict[str, dict[str, Any]] = {
         "given": assignment.given,
-        "unstack": {piece.source: True for piece in pieces if piece.layer is not None},
-        "rename": with_stars(renamed, kept, renames=True),
-        "permute": with_stars(turned, targets - turned.keys(), renames=False),
-        "merge": with_stars(merged, targets - merged.keys(), renames=False),
+        "split": starred(splits, {*pool.tensors, *parts}),
+        "rename": {name: target for target, (name,) in renames.items()},
+        "join": rules_for(Form.JOIN),
+        "sum": rules_for(Form.SUM),
+        "permute": starred(turned, targets),
+        "merge": starred(merged, targets),
+        "rows": starred(last_rows, targets),
     }
-    lines = ["schema = 1"]
-    if stacks := list(tables.pop("unstack")):
-        lines.append(f"unstack = {json.dumps(stacks, ensure_ascii=False)}")
-    if patterns := list(with_stars(dict.fromkeys(ignored, True), {*renamed, *kept, *stacks}, renames=False)):
-        lines.append(f"ignore = {json.dumps(patterns, ensure_ascii=False)}")
+    lines = ["schema = 1", *([f"unstack = {_toml(stacks)}"] if stacks else [])]
+    if patterns := list(starred(dict.fromkeys(ignored, True), {*used, *kept, *stacks, *splits})):
+        lines.append(f"ignore = {_toml(patterns)}")
     for table, rules in tables.items():
-        written = [" = ".join(json.dumps(side, ensure_ascii=False) for side in rule) for rule in rules.items()]
-        lines += ["", f"[{table}]", *written] if rules else []
+        lines += (
+            ["", f"[{table}]", *(f"{_toml(key)} = {_toml(value)}" for key, value in rules.items())] if rules else []
+        )
     return "\n".join(lines) + "\n"

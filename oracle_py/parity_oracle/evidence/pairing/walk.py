@@ -1,6 +1,8 @@
 """One forward call that takes the dump's nearest tensor at each module, and goes on from it."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,8 +14,11 @@ from ...engine.precision import Precision, is_rotary
 from ...engine.states import snapshot
 from ...engine.structure import is_within
 from ...engine.taps import results_of, selected, with_selected
+from ...protocol.stages import has_token_rows
 from ...scripts.base import CallScript
-from .pool import Match, Piece, Pool, row_error
+from ...scripts.names import state_name
+from .pieces import Piece
+from .pool import Form, Match, Pool, Taken, row_error
 
 # This many tensors and layouts are tried as the input of a module, when the one before it has matched nothing.
 SUSPECTS = 32
@@ -24,8 +29,29 @@ WRONG_RESULT = 0.5
 @dataclass(frozen=True)
 class Paired:
     match: Match
-    # The shape of the model's tensor.
+    # The shape of the model's tensor, or of its last row.
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a walk may pair."""
+
+    # The error within which a tensor is the model's.
+    near: float
+    taken: frozenset[Piece] = frozenset()
+    # Only these names are given, if it is set.
+    wanted: frozenset[str] | None = None
+    # From the unit after this one on, a block that matches nothing takes the nearest tensor all the same.
+    bold_after: str | None = None
+    # Names that take the nearest tensor in the form that another layer's has, if it is not one of `kept`.
+    forced: dict[str, Paired] = field(default_factory=dict)
+    kept: frozenset[Piece] = frozenset()
+
+
+def role_of(name: str) -> str:
+    """The same in every layer."""
+    return re.sub(r"\.\d+", ".*", f".{name}", count=1)[1:]
 
 
 def are_probabilities(tensor: Tensor) -> bool:
@@ -34,36 +60,30 @@ def are_probabilities(tensor: Tensor) -> bool:
     return bool(is_one or tensor.logsumexp(-1).abs().max() < 0.02)
 
 
+def _last_row(reference: Tensor) -> Tensor | None:
+    return reference[:, -1:] if reference.ndim == 3 and reference.shape[1] > 1 else None
+
+
 class Walk(Pass):
-    """`near` is the error within which a tensor is the model's. Only `wanted` names are given, if that is set.
-
-    From the unit after `bold_after` on, a block that matches nothing takes the nearest tensor all the same.
-    """
-
-    def __init__(
-        self,
-        script: CallScript,
-        pool: Pool,
-        taken: set[Piece],
-        near: float,
-        wanted: set[str] | None,
-        bold_after: str | None,
-    ) -> None:
+    def __init__(self, script: CallScript, pool: Pool, terms: Terms) -> None:
         super().__init__(script, Precision(torch.float32), lambda _: None)
-        self._pool, self.taken, self._near, self._wanted = pool, set(taken), near, wanted
-        self._bold_after, self._is_bold = bold_after, bold_after == ""
+        self._pool, self.terms, self.taken, self._near = pool, terms, Taken(terms.taken), terms.near
+        self._is_bold = terms.bold_after == ""
         oracle = self._oracle = script.oracle
         working = {
             path: module
             for path, module in oracle.modules.items()
             if path and not (isinstance(module, nn.Dropout | nn.Identity) or is_rotary(module))
         }
-        self._inner = {path for path in working if any(path.startswith(f"{block}.") for block in oracle.blocks)}
+        self._blocks = set(oracle.blocks)
+        self._inner = {path for path in working if self._is_inner(path)}
         leaves = {path for path, module in working.items() if next(module.children(), None) is None}
-        # The chain from the inputs to the outputs. The walk goes on from the port's tensors only at these.
-        self._units = (set(oracle.blocks) & working.keys()) | (leaves - self._inner)
+        # The chain from the inputs to the outputs.
+        self.units = (self._blocks & working.keys()) | (leaves - self._inner)
         # By the name that a trace would give each.
         self.pairs: dict[str, Paired] = {}
+        # Every name that was looked for, in order.
+        self.looked_for: list[str] = []
         # The model's tensors that have been looked for, by their ids, and the name under which.
         self._seen: dict[int, tuple[Tensor, str]] = {}
         self._heads: dict[str, Tensor] = {}
@@ -72,30 +92,64 @@ class Walk(Pass):
         self.logits: Tensor | None = None
         self.is_result_near = False
 
+    def _is_inner(self, path: str) -> bool:
+        parts = path.split(".")
+        return any(".".join(parts[:count]) in self._blocks for count in range(1, len(parts)))
+
     def _is_wanted(self, name: str) -> bool:
-        return self._wanted is None or name in self._wanted
+        return self.terms.wanted is None or name in self.terms.wanted
 
     def _take(self, name: str, match: Match, reference: Tensor) -> Tensor:
-        self.pairs[name] = Paired(match, tuple(reference.shape))
-        self.taken.add(match.piece)
-        port = self._pool.values(match.piece, match.order).reshape(reference.shape).nan_to_num(0, 0, 0)
+        is_last = match.form is Form.LAST_ROW
+        shape = reference[:, -1:].shape if is_last else reference.shape
+        self.pairs[name] = Paired(match, tuple(shape))
+        self.taken.add(match.pieces)
+        port = self._pool.tensor(match).reshape(shape).nan_to_num(0, 0, 0)
+        port = torch.cat([reference[:, :-1], port], 1) if is_last else port
         self._seen[id(port)] = port, name
         return port
 
-    def _nearest(self, reference: Tensor) -> Match | None:
-        return next(iter(self._pool.nearest(reference, self.taken)), None)
+    def _matches(self, reference: Tensor, is_near: bool) -> Iterator[Match]:
+        """The plainest form first."""
+        pool, taken, last = self._pool, self.taken, _last_row(reference)
+        yield from pool.nearest(reference, taken, is_near=is_near)
+        yield from pool.joined(reference, taken, is_near)
+        yield from pool.summed(reference, taken, self._near)
+        if last is not None:
+            yield from (replace(match, form=Form.LAST_ROW) for match in pool.nearest(last, taken, is_near=is_near))
 
-    def _look_for(self, name: str, reference: Tensor | None, limit: float) -> Tensor | None:
+    def _as_in_other_layers(self, reference: Tensor, model: Paired) -> Match | None:
+        pool, taken = self._pool, Taken({*self.taken.pieces, *self.terms.kept})
+        rows = reference[:, -1:] if model.match.form is Form.LAST_ROW else reference
+        is_joined = model.match.form is Form.JOIN
+        matches = pool.joined(rows, taken, is_near=False) if is_joined else pool.nearest(rows, taken, SUSPECTS)
+        best = min(matches, key=lambda match: match.error, default=None)
+        return best and replace(best, form=Form.LAST_ROW if rows is not reference else best.form)
+
+    def _best(self, name: str, reference: Tensor, is_bold: bool) -> Match | None:
+        near = next((match for match in self._matches(reference, is_near=True) if match.error <= self._near), None)
+        if near or not (is_bold or name in self.terms.forced):
+            return near
+        if not is_bold:
+            return self._as_in_other_layers(reference, self.terms.forced[name])
+        last, blocks_left = _last_row(reference), len(self._blocks) - self._blocks_run
+        for form, rows in ((Form.WHOLE, reference), (Form.LAST_ROW, last)):
+            if rows is not None and self._pool.count_free(rows.numel(), self.taken) > blocks_left:
+                return replace(self._pool.nearest(rows, self.taken)[0], form=form)
+        return min(self._pool.nearest(reference, self.taken, is_near=True), key=lambda one: one.error, default=None)
+
+    def _look_for(self, name: str, reference: Tensor | None, is_bold: bool = False) -> Tensor | None:
         if reference is None or not reference.is_floating_point() or not reference.ndim or id(reference) in self._seen:
             return None
         self._seen[id(reference)] = reference, name
-        match = self._nearest(reference) if self._is_wanted(name) and reference.any() else None
-        return self._take(name, match, reference) if match and match.error <= limit else None
+        self.looked_for.append(name)
+        match = self._best(name, reference, is_bold) if self._is_wanted(name) and reference.any() else None
+        return self._take(name, match, reference) if match else None
 
     def _proven_input(self, forward: Forward, given: dict[Any, Any], key: Any, count: int) -> Match | None:
         """A tensor from which this module gives another of the dump's, where the model's own does not."""
 
-        def gives_a_dumped_tensor(tensor: Tensor, piece: Piece | None) -> bool:
+        def misfit(tensor: Tensor, used: tuple[Piece, ...]) -> float:
             tried = {
                 name: snapshot(self.caches, one) if self.caches.is_argument(name, one) else one
                 for name, one in given.items()
@@ -103,59 +157,63 @@ class Walk(Pass):
             tried[key] = tensor.clone()
             with listening(None):
                 output = selected(forward(*[tried.pop(at) for at in range(count)], **tried), "output")
-            matches = (
-                [] if output is None else self._pool.nearest(output, self.taken | {piece} if piece else self.taken)
-            )
-            if output is None or not matches or matches[0].error > self._near:
-                return False
+            if output is None:
+                return torch.inf
+            matches = (one for one in self._matches(output, is_near=True) if not set(one.pieces) & set(used))
+            error = next((one.error for one in matches if one.error <= self._near), torch.inf)
             # A module that changes little proves nothing by giving a copy of its input.
-            return output.shape != tensor.shape or 3 * matches[0].error < row_error(tensor, output)
+            return error if output.shape != tensor.shape or 3 * error < row_error(tensor, output) else torch.inf
 
         reference = given[key]
         suspects = self._pool.nearest(reference, self.taken, SUSPECTS)
-        if not suspects or gives_a_dumped_tensor(reference, None):
+        if not suspects or misfit(reference, ()) <= self._near:
             return None
-        tensors = ((one, self._pool.values(one.piece, one.order).reshape(reference.shape)) for one in suspects)
-        return next((one for one, tensor in tensors if gives_a_dumped_tensor(tensor, one.piece)), None)
+        proven: list[tuple[float, Match]] = []
+        for match in suspects:
+            # Those that are about as far off may be near-copies of it, of which the right one fits best.
+            if proven and match.error > 1.1 * proven[0][1].error + self._near:
+                break
+            if (error := misfit(self._pool.tensor(match).reshape(reference.shape), match.pieces)) <= self._near:
+                proven.append((error, match))
+        return min(proven, key=lambda one: one[0])[1] if proven else None
 
     def _input_of(
         self, name: str, path: str, forward: Forward, given: dict[Any, Any], key: Any, count: int
     ) -> Tensor | None:
-        port = self._look_for(f"{name}:input", given[key], self._near)
-        if path not in self._units:
-            return None
+        port = self._look_for(f"{name}:input", given[key])
         source = self._seen.get(id(given[key]), (None, ""))[1]
-        if port is not None or not source or source in self.pairs or not self._is_wanted(source):
+        if port is not None or path not in self.units or not source or source in self.pairs:
             return port
-        match = self._proven_input(forward, given, key, count)
+        match = self._proven_input(forward, given, key, count) if self._is_wanted(source) else None
         return self._take(source, match, given[key]) if match else None
 
     def _output_of(self, name: str, path: str, reference: Tensor) -> Tensor | None:
         if path in self._oracle.heads:
             self._heads[name] = reference
             return None
-        limit, inner_name = self._near, self._seen.get(id(reference), (None, ""))[1]
-        if path in self._oracle.blocks:
+        inner_name = self._seen.get(id(reference), (None, ""))[1]
+        if path in self._blocks:
             self._blocks_run += 1
             # A block may return what its last module gave.
             if inner_name and is_within(inner_name, path) and not inner_name.endswith(":input"):
-                del self._seen[id(reference)]
-                self.taken -= {self.pairs.pop(inner_name).match.piece} if inner_name in self.pairs else set()
-            blocks_left = len(self._oracle.blocks) - self._blocks_run
-            if self._is_bold and len(self._pool.free(reference.numel(), self.taken)) > blocks_left:
-                limit = torch.inf
-        port = self._look_for(name, reference, limit)
-        if path in self._units:
+                self._seen[id(reference)] = reference, name
+                if inner_name in self.pairs:
+                    self.pairs[name], self.last_near_unit = self.pairs.pop(inner_name), name
+                else:
+                    del self._seen[id(reference)]
+        port = self._look_for(name, reference, self._is_bold and path in self._blocks)
+        if path in self.units:
             self.last_near_unit = name if port is not None else self.last_near_unit
-            self._is_bold |= name == self._bold_after
-        return port if path in self._units else None
+            self._is_bold |= name == self.terms.bold_after
+        return port
 
     def compute(self, call: tuple[str, int], forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         path, name = call[0], f"{call[0]}#{call[1]}" if call[1] else call[0]
-        if path not in self._units and path not in self._inner:
+        if path not in self.units and path not in self._inner:
             output = super().compute(call, forward, args, kwargs)
             if not path:
                 self._pair_results(output)
+                self._pair_cache(self._cache if self._cache is not None else self.caches.returned(output))
             return output
         given = arguments_by_key(args, kwargs)
         key = next((key for key, value in given.items() if isinstance(value, Tensor)), None)
@@ -166,16 +224,29 @@ class Walk(Pass):
         port = None if reference is None else self._output_of(name, path, reference)
         return output if port is None else with_selected(output, "output", port)
 
-    def _nearest_rows(self, reference: Tensor, is_logits: bool) -> tuple[Match, Tensor] | None:
+    def _pair_cache(self, cache: Any) -> None:
+        for layer, state, slot in self.caches.all_states(cache):
+            if has_token_rows(state):
+                self._look_for(state_name(layer, state), slot.get())
+
+    def _nearest_result(self, reference: Tensor, is_logits: bool) -> Match | None:
         """Many ports compute the logits of the last token only."""
-        forms = [reference, *([reference[:, -1:]] if is_logits and reference.ndim == 3 else [])]
-        found = [(match, form) for form in forms for match in self._pool.nearest(form, self.taken)]
-        found = [
-            one
-            for one in found
-            if one[0].error <= self._near or not are_probabilities(self._pool.values(one[0].piece, one[0].order))
-        ]
-        return min(found, key=lambda one: (one[0].error > self._near, -one[1].numel(), one[0].error), default=None)
+
+        def is_possible(match: Match) -> bool:
+            if match.error <= self._near:
+                return True
+            is_plain = match.form is not Form.SUM and (match.form is not Form.LAST_ROW or is_logits)
+            is_cut_at_random = (
+                any(piece.cuts for piece in match.pieces) and match.error > WRONG_RESULT and not is_logits
+            )
+            return is_plain and not is_cut_at_random and not are_probabilities(self._pool.tensor(match))
+
+        def unlikeliness(match: Match) -> tuple[bool, bool, bool, float]:
+            is_far = match.error > self._near
+            is_made_up = is_far and match.error > WRONG_RESULT and (match.pieces[0].cuts or match.form is Form.JOIN)
+            return is_far, bool(is_made_up), match.form is Form.LAST_ROW, match.error
+
+        return min(filter(is_possible, self._matches(reference, is_near=False)), key=unlikeliness, default=None)
 
     def _pair_results(self, output: Any) -> None:
         results = {f"output.{field}": tensor for field, tensor in results_of(output).items()}
@@ -188,16 +259,16 @@ class Walk(Pass):
             is_logits = name == "output.logits" or name in heads
             if self._seen.get(id(reference), (None, ""))[1] in self.pairs:
                 self.is_result_near |= name == main
-            elif self._is_wanted(name) and (found := self._nearest_rows(reference, is_logits)):
-                if found[0].error <= self._near:
-                    self._take(name, *found)
+            elif self._is_wanted(name) and (match := self._nearest_result(reference, is_logits)):
+                if match.error <= self._near:
+                    self._take(name, match, reference)
                     self.is_result_near |= name == main
                 elif name == main:
                     missed = reference, is_logits
         # Chosen after the head has had its own.
-        if missed and (found := self._nearest_rows(*missed)) and (missed[1] or found[0].error <= WRONG_RESULT):
-            self._take(main, *found)
+        if missed and (match := self._nearest_result(*missed)) and (missed[1] or match.error <= WRONG_RESULT):
+            self._take(main, match, missed[0])
         if paired := self.pairs.get("output.logits"):
-            self.logits = self._pool.values(paired.match.piece, paired.match.order).reshape(paired.shape)
+            self.logits = self._pool.tensor(paired.match).reshape(paired.shape)
         elif "output.logits" in results:
             self.logits = results["output.logits"]

@@ -1,0 +1,195 @@
+"""A field is many numbers at one site, such as a gain for each channel. It is fitted by L-BFGS."""
+
+import math
+from collections.abc import Iterator
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from ...engine.change import Change
+from .objective import HELD_OUT, Objective, Slopes
+from .rules import Rule, everything
+from .sites import Kind, Site
+
+# A field may have at most this many numbers for each that it is fitted to.
+MOST_NUMBERS = 0.7
+# A row with no heads is cut into the most of these parts that its width allows.
+PARTS = (8, 4, 2)
+HIGHEST_RANK = 16
+# A rank ends where the singular values fall by this factor.
+RANK_GAP = 2.0
+FEWEST_ROWS_FOR_A_RANK = 16
+
+
+class Shape(Enum):
+    CHANNEL_GAINS = auto()
+    ROW_GAINS = auto()
+    # For each row, and each head or part of it.
+    PART_GAINS = auto()
+    OFFSETS = auto()
+    # Any change of some channels.
+    FREE = auto()
+    LOW_RANK = auto()
+
+
+GAINS = (Shape.CHANNEL_GAINS, Shape.ROW_GAINS, Shape.PART_GAINS)
+
+
+class Field:
+    """It has a number for each of the `parts` of a row, and for each row unless its shape is the same in all.
+
+    Only the `rows` and `channels` given are changed.
+    """
+
+    def __init__(
+        self, site: Site, slopes: Slopes, shape: Shape, parts: int, rows: Rule, channels: Tensor | None = None
+    ) -> None:
+        self.site, self.slopes, self.shape, self.rows = site, slopes, shape, rows
+        self.size = (1 if shape in (Shape.CHANNEL_GAINS, Shape.OFFSETS) else len(site.labels), parts)
+        self._mask = rows.members[:, None] & (everything(site.width).members if channels is None else channels)
+        carrier = self._mask * slopes.value if shape in GAINS else self._mask.float()
+        of_noise = torch.stack([self._gathered(carrier * noise) for noise in slopes.noises])
+        # The squared size of what each number does to the stage.
+        self.reach = self._gathered(carrier.square() * slopes.reach)
+        self.reach *= max(1.0, float(of_noise.square().mean(0).sum() / self.reach.sum().clamp(min=1e-30)))
+        self.count = int((self.reach > 1e-9 * self.reach.max()).sum())
+        self._damped = self.reach + 1e-3 * self.reach.sum() / max(1, self.count) + 1e-30
+        self.numbers = self._gathered(carrier * slopes.fitted) / self._damped / (1 - HELD_OUT)
+        # How much of the held-out error this first guess would remove, if the stage were linear.
+        guess = self.numbers.double()
+        along = max(0.0, float((guess * self._gathered(carrier * slopes.held_out)).sum()))
+        energies = (guess.square() * self.reach).sum(), (guess * of_noise).sum((1, 2)).square().mean()
+        self.promise = along / max(*map(float, energies), 1e-30) ** 0.5
+        # In floors, on what was held out.
+        self.left = math.inf
+        self.has_settled = False
+        self._solver: torch.optim.LBFGS | None = None
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(1, (self.size[1], -1)).sum(2).sum_to_size(self.size)
+
+    def change(self, numbers: Tensor) -> Change:
+        spread = numbers.repeat_interleave(self.site.width // self.size[1], 1) * self._mask
+        return self.site.change(lambda value: value + (value * spread if self.shape in GAINS else spread))
+
+    def _start(self, objective: Objective) -> list[Tensor]:
+        """Scaled so that each moves the loss alike."""
+        return [torch.zeros(self.size)]
+
+    def _numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
+        return variables[0] * objective.size * self._damped.rsqrt()
+
+    def fit(self, objective: Objective, runs: int) -> None:
+        if self._solver is None:
+            start = [variable.requires_grad_() for variable in self._start(objective)]
+            self._solver = torch.optim.LBFGS(start, tolerance_change=1e-12, line_search_fn="strong_wolfe")
+        settings = self._solver.param_groups[0]
+        settings["max_iter"] = settings["max_eval"] = runs
+        least, left_before = math.inf, self.left
+
+        def loss() -> Tensor:
+            nonlocal least
+            numbers = self._numbers_of(settings["params"], objective)
+            residual = objective.residual(self.change(numbers))
+            value = objective.loss(residual)
+            if not (value.isfinite() and value.requires_grad):
+                raise FloatingPointError
+            for variable, slope in zip(settings["params"], torch.autograd.grad(value, settings["params"]), strict=True):
+                variable.grad = slope.nan_to_num(0, 0, 0).contiguous()
+            if value < least:
+                least, self.numbers, self.left = float(value.detach()), numbers.detach(), objective.left(residual)
+            return value.detach()
+
+        try:
+            self._solver.step(loss)
+        except FloatingPointError:
+            self.has_settled = True
+        self.has_settled |= self.left > 0.97 * left_before
+
+
+class LowRankField(Field):
+    """A change of a matrix, whose input is `inputs`. It starts at a high rank, and drops what it does not use."""
+
+    def __init__(self, site: Site, slopes: Slopes, rows: Rule, inputs: Tensor) -> None:
+        super().__init__(site, slopes, Shape.LOW_RANK, site.width, rows)
+        self._row_scale = self._damped.mean(1, keepdim=True).rsqrt() * self._mask[:, :1]
+        scaled = torch.where(self._row_scale > 0, inputs / self._row_scale, 0)
+        self._basis = torch.linalg.qr(scaled).Q
+        self._span = min(inputs.shape[1], int((rows.members & site.labels.is_real).sum()))
+        self._take_rank(min(HIGHEST_RANK, self._span // 3, site.width // 3))
+
+    def _take_rank(self, rank: int) -> None:
+        self.rank, self._solver = max(1, rank), None
+        self.count = self.rank * (self._span + self.site.width - self.rank)
+
+    def _factors(self) -> tuple[Tensor, Tensor, Tensor]:
+        scaled = torch.where(self._row_scale > 0, self.numbers / self._row_scale, 0)
+        left, sizes, right = torch.linalg.svd(self._basis.T @ scaled, full_matrices=False)
+        return left, sizes, right
+
+    def _start(self, objective: Objective) -> list[Tensor]:
+        left, sizes, right = self._factors()
+        roots = (sizes[: self.rank] / objective.size * (1 if self.left < math.inf else 0.1)).sqrt()
+        return [(left[:, : self.rank] * roots).contiguous(), (roots[:, None] * right[: self.rank]).contiguous()]
+
+    def _numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
+        return self._basis @ variables[0] @ variables[1] * objective.size * self._row_scale
+
+    def fit(self, objective: Objective, runs: int) -> None:
+        super().fit(objective, runs)
+        sizes = self._factors()[1][: self.rank]
+        is_clear_drop = (sizes[:-1] > RANK_GAP * sizes[1:]) & (sizes[1:] < 0.2 * sizes[0])
+        if is_clear_drop.any():
+            self._take_rank(int(is_clear_drop.int().argmax()) + 1)
+            self.has_settled = False
+
+
+def _standing_out(site: Site, slopes: Slopes, most: int) -> Iterator[Tensor]:
+    """The heads or channels that feel the error far more than the others do."""
+    width = site.head[0] if site.head else 1
+    felt, reach = ((one.sum(0).reshape(-1, width).sum(1)) for one in (slopes.fitted.square(), slopes.reach))
+    ratios, order = (felt / reach.clamp(min=1e-30)).sort(descending=True)
+    limit = min(len(ratios) - 1, most // width)
+    if limit > 0:
+        widest_gap = int((ratios[:limit] - ratios[1 : limit + 1]).argmax()) + 1
+        for count in {widest_gap, *([1] if site.head else [])}:
+            yield torch.isin(torch.arange(len(ratios)), order[:count]).repeat_interleave(width)
+
+
+def _fields_at(site: Site, slopes: Slopes, rows: Rule, stage_width: int) -> Iterator[Field]:
+    width, every_row = site.width, everything(len(site.labels))
+    if site.kind not in (Kind.SIGHT, Kind.CACHE):
+        yield Field(site, slopes, Shape.CHANNEL_GAINS, width, every_row if site.kind is Kind.ROUTING else rows)
+    if site.kind is Kind.ROUTING:
+        yield Field(site, slopes, Shape.FREE, width, rows)
+    if site.kind in (Kind.INPUT, Kind.RESULT):
+        for channels in _standing_out(site, slopes, stage_width // 2):
+            yield Field(site, slopes, Shape.FREE, width, rows, channels)
+    # A gain on a matrix's whole input is one on its output.
+    if site.kind is Kind.PRODUCT or (site.kind is Kind.INPUT and not site.head):
+        return
+    yield Field(site, slopes, Shape.ROW_GAINS, 1, every_row)
+    parts = width // site.head[0] if site.head else next((count for count in PARTS if width % count == 0), 1)
+    if parts > 1 and site.kind is not Kind.ROUTING:
+        yield Field(site, slopes, Shape.PART_GAINS, parts, every_row)
+    if site.kind is Kind.OUTPUT:
+        yield Field(site, slopes, Shape.OFFSETS, width, rows)
+
+
+def fields_at(site: Site, slopes: Slopes, rows: Rule, objective: Objective) -> list[Field]:
+    """`rows` are the site's rows that can be at fault. Gains with too many numbers may still lead to an exact edit."""
+    fields = _fields_at(site, slopes, rows, objective.error.shape[1])
+    return [field for field in fields if field.promise > 0 and (field.shape in GAINS or is_checkable(field, objective))]
+
+
+def low_rank_at(site: Site, slopes: Slopes, rows: Rule, inputs: Tensor) -> list[Field]:
+    has_rows = rows.members.sum() >= FEWEST_ROWS_FOR_A_RANK and len(inputs) == len(site.labels)
+    return [LowRankField(site, slopes, rows, inputs)] if has_rows else []
+
+
+def is_checkable(field: Field, objective: Objective) -> bool:
+    """Gains for every row are held by the rows that are right, too."""
+    is_for_every_row = field.shape in (Shape.ROW_GAINS, Shape.PART_GAINS)
+    equations = (1 - HELD_OUT) * objective.error.numel() if is_for_every_row else objective.equations
+    return 0 < field.count <= MOST_NUMBERS * equations

@@ -1,0 +1,209 @@
+"""Fits fields at a failing stage's sites, spending its runs on those that do best."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ...engine.change import Change
+from ...engine.replay import offered
+from ...engine.watcher import Entry
+from ...evidence.shares import NoiseMetric
+from ...protocol.limits import CauseLimits
+from ..context import StageContext
+from ..hypothesis import Fit, Hypothesis
+from ..sample import Sample
+from . import rules, wording
+from .extent import extent_of
+from .fields import GAINS, Field, Shape, fields_at, is_checkable, low_rank_at
+from .labels import Grids
+from .objective import Objective, Slopes
+from .patches import Patch, lost_pages, patch_of
+from .sites import Kind, Site, SiteFinder, partial_product
+
+Ideas = list[Hypothesis | Fit]
+
+# Each round fits so many of the best fields, with so many runs each.
+ROUNDS = ((16, 4), (6, 8), (3, 16), (2, 24))
+LOW_RANK_ROUNDS = ((8, 8), (2, 24), (1, 48))
+# The best fields of a round are each turned into an exact edit.
+PATCHED = 3
+# The sites' tensors are held several times over, so they may have this many elements in all.
+MOST_ELEMENTS = 1 << 26
+# An edit is also tried at other sites if it leaves less than this part of the error. A list must do far better.
+PROMISING, PROMISING_LIST = 0.95, 0.4
+# A fit stops short of f32's rounding, so it also holds if it leaves this part of the error.
+UNFITTED = 0.05
+# Fields that leave within this factor of each other fit alike.
+ALIKE = 1.5
+
+
+class PlaceSearch:
+    """`distance` is from the port, in floors, of the stage under a change."""
+
+    def __init__(
+        self,
+        context: StageContext,
+        metric: NoiseMetric,
+        limits: CauseLimits,
+        entry: Entry | None,
+        distance: Callable[[Change], float],
+    ) -> None:
+        self._context, self._metric, self._limits, self._entry = context, metric, limits, entry
+        self._distance, self._honest = distance, limits.honest_f32 if metric.is_f32 else limits.honest_half
+        truth = offered(context.session.offers["truth"])
+        self._error = metric.distance(truth)
+        grids = Grids(context.script.driver.calls[context.step], truth.shape)
+        self.labels, self._sites = grids.stage, SiteFinder(context, grids).sites()
+        self.extent = extent_of(metric, truth, self.labels, self._honest)
+        self.sample: Sample | None = None
+        self._objective: Objective | None = None
+        self.slopes: dict[Site, Slopes] = {}
+        self._fields: list[Field] = []
+        self._patched: set[str] = set()
+
+    def _rows_of(self, site: Site) -> rules.Rule:
+        return self.extent.suspect_rows if site.labels is self.labels else rules.everything(len(site.labels))
+
+    def _add_fields(self, sites: list[Site]) -> list[Field]:
+        assert self._objective
+        slopes = self._objective.slopes(sites)
+        self.slopes |= slopes
+        added = [one for site in slopes for one in fields_at(site, slopes[site], self._rows_of(site), self._objective)]
+        self._fields += added
+        return added
+
+    def first_look(self) -> Iterator[Ideas]:
+        """With no fit: one run and its gradients show a plain edit, such as a lost head."""
+        sizes = itertools.accumulate(len(site.labels) * site.width for site in self._sites)
+        if not self._sites or max(sizes) > MOST_ELEMENTS or not self._error < torch.inf:
+            return
+        is_wrong, sample = self.extent.rows.members & self.labels.is_real, self.sample
+        is_wrong = is_wrong[self.labels.position < sample.tokens] if sample else is_wrong
+        metric = sample.metric if sample else self._metric
+        self._objective = Objective(
+            self._context, metric, sample or self._entry, is_wrong[metric.kept_rows(len(is_wrong))]
+        )
+        self._add_fields(self._sites)
+        self._fields.sort(key=lambda field: -field.promise)
+        for shape in GAINS:
+            yield from self._patch([field for field in self._fields if field.shape is shape])
+        for field in self._fields:
+            is_cached = field.site.kind in (Kind.CACHE, Kind.SIGHT) and len(field.site.labels) > len(self.labels)
+            for patch in lost_pages(field) if is_cached and field.shape is Shape.ROW_GAINS else ():
+                yield from self._spread(patch, PROMISING_LIST)
+
+    def fits(self) -> Iterator[Ideas]:
+        """Gives no ideas after most steps, so that the caller can show progress and stop."""
+        if not self._objective:
+            return
+        yield from self._race(ROUNDS, lambda field: field.shape is not Shape.LOW_RANK)
+        if not self._holding():
+            inputs = {site.path: slopes.value for site, slopes in self.slopes.items() if site.kind is Kind.INPUT}
+            for site, slopes in self.slopes.items():
+                if site.kind is Kind.OUTPUT and site.is_of_a_matrix and site.path in inputs:
+                    self._fields += low_rank_at(site, slopes, self._rows_of(site), inputs[site.path])
+            yield from self._race(LOW_RANK_ROUNDS, lambda field: field.shape is Shape.LOW_RANK)
+        yield from self._fit_rivals()
+
+    def _race(self, rounds: tuple[tuple[int, int], ...], takes_part: Callable[[Field], bool]) -> Iterator[Ideas]:
+        assert self._objective
+        for count, runs in rounds:
+            for field in [field for field in self._fields if takes_part(field)][:count]:
+                if not field.has_settled and field.left > UNFITTED / 4 * self._objective.unfitted:
+                    field.fit(self._objective, runs)
+                    yield []
+            self._fields.sort(key=lambda field: field.left)
+            yield from self._patch(self._fields)
+
+    def _fit_rivals(self) -> Iterator[Ideas]:
+        """A site that lost the race early may fit as well as the winner, which must not then be named alone."""
+        assert self._objective
+        for best in self._holding()[:1]:
+            for field in self._fields:
+                if (field.shape, field.size) == (best.shape, best.size) and field.left > ALIKE * best.left:
+                    left = self._objective.left(self._objective.residual(field.change(best.numbers)))
+                    if left < field.left:
+                        field.numbers, field.left = best.numbers, left
+                    yield []
+
+    def _patch(self, fields: list[Field]) -> Iterator[Ideas]:
+        for field in [field for field in fields if field.shape in GAINS][:PATCHED]:
+            patch = patch_of(field, self._metric.element_noise)
+            if patch and patch.words not in self._patched:
+                yield from self._spread(patch, PROMISING_LIST if patch.is_a_list else PROMISING)
+                yield from self._blocks_of_the_matrix(field, patch)
+
+    def _spread(self, patch: Patch, promising: float) -> Iterator[Ideas]:
+        """The patch and those like it, if it leaves no more than `promising` of the error."""
+        distance = self._distance(patch.change(patch.likeliest_gain()))
+        if distance < promising * self._error:
+            is_near = distance < PROMISING_LIST * self._error
+            alike = [one for one in self._alike(patch, everywhere=is_near) if one.words not in self._patched]
+            # A rule whose gain is still far off may come again.
+            self._patched.update(one.words for one in alike if is_near or len(one.sites) > 1)
+            yield [idea for one in alike for idea in one.ideas()]
+
+    def _alike(self, patch: Patch, everywhere: bool) -> Iterator[Patch]:
+        """The latest site first, whose words are the nearest to what the stage shows. One kernel may serve many."""
+        own, sites = patch.sites[0], [site for site in reversed(self.slopes) if site.kind is not Kind.PRODUCT]
+        sets = [[site] for site in sites] if everywhere and own in sites else [[own]]
+        kin = [
+            site for site in reversed(sites) if site.is_of_a_matrix and (site.kind, site.width) == (own.kind, own.width)
+        ]
+        parents = dict.fromkeys(site.path.rpartition(".")[0] for site in kin)
+        groups = [kin, *([site for site in kin if site.path.rpartition(".")[0] == parent] for parent in parents)]
+        groups += [[site for site in kin if torch.equal(self.slopes[site].value, self.slopes[own].value)]]
+        sets += [list(group) for group in dict.fromkeys(map(tuple, groups)) if len(group) > 1 and own in group]
+        return filter(None, map(patch.moved_to, sets))
+
+    def _blocks_of_the_matrix(self, field: Field, patch: Patch) -> Iterator[Ideas]:
+        """Inputs that seem partly lost may be lost to some of the outputs."""
+        site, words = field.site, patch.channels.words
+        is_of_inputs = site.kind is Kind.INPUT and site.is_of_a_matrix and field.shape is Shape.CHANNEL_GAINS
+        if not (is_of_inputs and words) or patch.channels.is_a_list or f"{site.path} {words}" in self._patched:
+            return
+        self._patched.add(f"{site.path} {words}")
+        width = self._context.calls[site.path].output.shape[-1]
+        for added in self._add_fields([partial_product(site, patch.channels.members, words, width)]):
+            assert self._objective
+            added.fit(self._objective, ROUNDS[1][1])
+            yield from self._patch([added])
+
+    def _holding(self) -> list[Field]:
+        """The smallest first, and then those that fit alike with not many more numbers."""
+        objective = self._objective
+        if not objective:
+            return []
+
+        def honest(field: Field) -> float:
+            """Numbers that are fitted to rounding add to the error of what was held out."""
+            return self._honest / (1 - min(0.75, field.count / objective.equations)) ** 0.5
+
+        def holds(field: Field) -> bool:
+            is_small = is_checkable(field, objective) and field.left <= max(
+                honest(field), UNFITTED * objective.unfitted
+            )
+            return is_small and field.left**2 - 1 <= self._limits.unexplained * (objective.unfitted**2 - 1)
+
+        holding = [field for field in self._fields if holds(field)]
+        least = max(min((field.left for field in holding), default=0), UNFITTED / 4 * objective.unfitted)
+        alike = sorted((one for one in holding if one.left <= ALIKE * least), key=lambda one: (one.count, one.left))
+        if not self._metric.is_f32:
+            alike = [one for one in alike if one.left / honest(one) <= 1.1 * min(o.left / honest(o) for o in alike)]
+        return [field for field in alike if field.count <= 2 * alike[0].count]
+
+    @property
+    def has_a_place(self) -> bool:
+        return bool(self._holding())
+
+    def suspects(self) -> list[str]:
+        """The modules of the fields that hold. Experts that were given the wrong rows are innocent."""
+        holding = self._holding()
+        if holding and holding[0].site.kind is Kind.ROUTING and holding[0].shape is Shape.FREE:
+            return self._context.routers
+        return list(dict.fromkeys(field.site.path for field in holding))
+
+    def sentence(self) -> str | None:
+        holding = self._holding()
+        return wording.shared_by(holding, self._context, self._metric.element_noise) if holding else None
