@@ -97,6 +97,20 @@ def test_a_fault_is_caught_and_named(judge, llama, name, dialect, dtype):
     assert fault.is_found_in({"first_breach": breach(result)}), result
 
 
+def take_every_pass_as_dear():
+    from parity_oracle.diagnosis.served import context
+
+    context.MOST_FOR_EVERY_LAYER = 0
+
+
+@pytest.mark.parametrize("name", ["theta", "one attention's gain"])
+def test_the_shorter_search_of_a_large_model_names_a_cause_too(parity, llama, name):
+    fault = FAULTS[name]
+    with serving(edited(Engine(llama, "llama", "bf16", **fault.config), fault.edit)) as url:
+        result = parity("run", "--model", llama, "--port", "openai", "--url", url, before=take_every_pass_as_dear)
+    assert fault.is_found_in({"first_breach": breach(result)}), result
+
+
 def test_a_gain_within_the_floor_of_bf16_is_a_breach(judge, llama):
     engine = edited(Engine(llama, "vllm", "bf16"), gain("model.layers.1.mlp", 1.03))
     first = breach(judge(llama, engine, "--dtype", "bf16", "--no-diagnosis"), "logprobs")
@@ -119,7 +133,7 @@ def test_weak_evidence_is_no_pass_and_sampling_goes_on_until_it_is_enough(judge,
 
     def one_rough_logprob(exchange):
         request = exchange.body | {"logprobs": "messages" in exchange.body or 0, "top_logprobs": 0}
-        status, body = engine.answer(exchange.path, request | {"max_tokens": min(8, request.get("max_tokens", 1))})
+        status, body = engine.answer(exchange.path, request | {"max_tokens": min(2, request.get("max_tokens", 1))})
         exchange.send(status, json.loads(json.dumps(body), parse_float=lambda text: round(float(text), 1)))
 
     short = judge(llama, listening(one_rough_logprob), "--token-budget", 100)

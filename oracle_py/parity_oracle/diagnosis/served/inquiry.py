@@ -22,6 +22,7 @@ from ..search import DECISIVE, Search
 from ..sources import GENERATED, IN_ONE_BLOCK, KNOWN
 from . import hypotheses
 from .context import ServedContext
+from .screening import ScreenedSearch
 
 # A cause that leaves less than this part of the error has shown how little noise the server has.
 SHARP = 0.5
@@ -74,36 +75,41 @@ class ServedInquiry(Inquiry):
             for source in [attention.attention_scale] if self._served.is_dear else IN_ONE_BLOCK:
                 yield from source(context.narrowed_to(block))
 
-    def _rare(self, source: Source, block: int | None) -> Source:
-        """Not tried beside a cause that leaves next to nothing, nor where passes are dear beside one that holds."""
+    def _holds(self, leaving: float) -> bool:
+        """Whether some trial leaves an honest error, which is no more than this part of the whole."""
+        assert self._search
+        nearest = min((trial.distance for trial in self._search.trials), default=math.inf)
+        return self._search.is_honest(nearest) and nearest <= leaving * self._search.error
+
+    def _unless(self, leaving: float, source: Source, block: int | None = None) -> Source:
+        """With `block`, it edits only that one of the suspects."""
 
         @wraps(source)
-        def unless_explained(context: StageContext) -> Iterable[Hypothesis | Fit]:
-            search = self._search
-            assert search
-            nearest = min((trial.distance for trial in search.trials), default=math.inf)
-            if search.is_honest(nearest) and (self._served.is_dear or nearest <= DECISIVE * search.error):
+        def if_needed(context: StageContext) -> Iterable[Hypothesis | Fit]:
+            if self._holds(leaving) or (block is not None and block >= len(self._blocks)):
                 return ()
-            if block is None:
-                return source(context)
-            return source(context.narrowed_to(self._blocks[block])) if block < len(self._blocks) else ()
+            return source(context if block is None else context.narrowed_to(self._blocks[block]))
 
-        return unless_explained
+        return if_needed
 
     def _sources(self) -> list[Source]:
-        if self._setting.has_model_passed and self._setting.is_of_prompts:
+        """Rare faults are not tried beside a cause that leaves next to nothing, or in a dear model one that holds."""
+        is_dear, setting = self._served.is_dear, self._setting
+        if setting.has_model_passed and setting.is_of_prompts:
             return [self._of_the_request]
-        usual: list[Source] = [self._of_the_request, self._of_the_whole_model, self._of_serving]
-        usual += [self._of_single_layers, *KNOWN]
-        if self._setting.has_model_passed and not self._served.script.transcripts[0].media:
+        usual: list[Source] = [self._of_the_request, self._of_the_whole_model, self._of_serving, self._of_single_layers]
+        usual += [self._unless(DECISIVE, source) for source in KNOWN] if is_dear else KNOWN
+        if setting.has_model_passed and not self._served.script.transcripts[0].media:
             return usual
-        in_blocks = [*(IN_ONE_BLOCK if self._served.is_dear else ()), *GENERATED]
-        rare = [self._rare(source, None) for source in GENERATED]
-        return [*usual, *rare, *(self._rare(one, block) for block in range(SUSPECT_BLOCKS) for one in in_blocks)]
+        leaving, in_blocks = 1.0 if is_dear else DECISIVE, [*(IN_ONE_BLOCK if is_dear else ()), *GENERATED]
+        rare = [self._unless(leaving, source) for source in GENERATED]
+        return [*usual, *rare, *(self._unless(leaving, one, at) for at in range(SUSPECT_BLOCKS) for one in in_blocks)]
 
     def _start(self) -> Search:
         """A second fault is looked for only where the first case has failed outright."""
-        search = Search(self.context, self._metric, self._limits.causes)
+        context, causes = self._served, self._limits.causes
+        is_screened = context.is_dear and len(context.script.transcripts) > 1
+        search = ScreenedSearch(context, causes) if is_screened else Search(context, self._metric, causes)
         self._suspects = [search.admit(finding.hypothesis, finding.faults) for finding in self._findings]
         self._steps = search.steps(self._sources(), [] if self._findings or self._setting.has_model_passed else KNOWN)
         return search

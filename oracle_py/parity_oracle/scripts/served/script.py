@@ -66,7 +66,8 @@ class Listed(View):
 
     def show(self, reference: Tensor) -> Tensor:
         logits = reference[0].to(torch.promote_types(reference.dtype, torch.float32))
-        logprobs = logits.gather(1, self.ids) - logits.logsumexp(1, keepdim=True)
+        logprobs = logits.gather(1, self.ids[: len(logits)]) - logits.logsumexp(1, keepdim=True)
+        logprobs = nn.functional.pad(logprobs, (0, 0, 0, len(self.ids) - len(logits)))
         return self.written(logprobs.clamp(min=self.lowest)) * self.is_listed
 
 
@@ -84,6 +85,8 @@ class ServedScript(CallScript):
         self.transcripts, self.weight_format, self._lowest = transcripts, weight_format, lowest
         # Gets each token's right position and each prompt's length.
         self.positions: Callable[[Tensor, Tensor], Tensor] | None = None
+        # Only so many transcripts are computed, and the others' rows hold 0.
+        self.kept = len(transcripts)
         self.rows = [(at, row) for at, transcript in enumerate(transcripts) for row in transcript.rows]
         width = max(1, *(len(row.logprobs) for _, row in self.rows))
         self._ids = torch.zeros(len(self.rows), width, dtype=torch.long)
@@ -96,20 +99,20 @@ class ServedScript(CallScript):
 
     def places(self) -> tuple[Tensor, Tensor]:
         """Each row's transcript, and the position of the token that it is computed from."""
-        pairs = [(at, len(self.transcripts[at].prompt) + row.offset - 1) for at, row in self.rows]
+        pairs = [(at, len(self.transcripts[at].prompt) + row.offset - 1) for at, row in self.rows if at < self.kept]
         return torch.tensor(pairs).unbind(1)  # type: ignore[return-value]
 
     def tokens(self) -> Tensor:
         """No row sees what follows it, so shorter ones are filled up with their last token."""
         length = int(self.places()[1].max()) + 1
-        whole = [transcript.prompt + transcript.generated for transcript in self.transcripts]
+        whole = [transcript.prompt + transcript.generated for transcript in self.transcripts[: self.kept]]
         return torch.tensor([(ids + ids[-1:] * length)[:length] for ids in whole])
 
     def step(self, index: int, carried: dict[str, Any], is_truth: bool) -> Step | None:
         given = {"input_ids": self.tokens(), "use_cache": torch.tensor(False), **self.transcripts[0].media}
         if self.positions:
             counted = torch.arange(given["input_ids"].shape[1]).expand_as(given["input_ids"])
-            lengths = torch.tensor([len(transcript.prompt) for transcript in self.transcripts])[:, None]
+            lengths = torch.tensor([len(transcript.prompt) for transcript in self.transcripts[: self.kept]])[:, None]
             given["position_ids"] = self.positions(counted, lengths)
         self.driver = Driver(self.backend, [Call(given)])
         return super().step(index, carried, is_truth)
