@@ -13,6 +13,9 @@ _cargo *arguments:
         -newermt 2000-01-02 -exec touch -t 200001010000 {} + 2>/dev/null || true
     @cargo "$@"
 
+# Install every optional package, such as ONNX Runtime and MLX; `build` and `parity` install only what they need
+setup:
+
 # Build target/release/parity
 build: (_cargo "build" "--release" "--locked")
     @ln -sf ../../target/release/libparity.{{ if os() == "macos" { "dylib" } else { "so" } }} python/parity/_native.so
@@ -70,7 +73,7 @@ llama-cpp:
 _llama-cpp-if-possible:
     @[ -n "${LLAMA_CPP:-}" ] || just --justfile "{{ justfile() }}" llama-cpp || echo "llama.cpp's tests will be skipped." >&2
 
-# Judge published SmolLM2 and MiniLM on llama.cpp and ONNX Runtime, honest and faulty
+# Judge published SmolLM2 and MiniLM on llama.cpp, ONNX Runtime and OpenVINO, honest and faulty
 qualify-runtimes *arguments: build _llama-cpp-if-possible
     PYTHONPATH=python:python/recorder:tools python -m runtimes "$@"
 
@@ -127,7 +130,7 @@ check-install *arguments:
 # Test on the oldest versions that pyproject.toml allows
 check-oldest: build
     uv venv --quiet --allow-existing --python .venv/bin/python target/oldest
-    UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python --resolution lowest-direct -r pyproject.toml
+    UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python --resolution lowest-direct -r pyproject.toml --extra iree
     UV_SYSTEM_CERTS=1 uv pip install --quiet --python target/oldest/bin/python pytest
     target/oldest/bin/python -m pytest tests/test_goldens.py::test_this_machines_oracle_agrees_with_the_goldens \
         tests/test_pictures.py tests/test_check.py tests/released/test_stored_files.py

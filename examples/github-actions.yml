@@ -57,7 +57,8 @@ jobs:
         with:
           name: parity-wheel
           path: ${{ runner.temp }}/wheel
-      - run: pip install "$RUNNER_TEMP"/wheel/*.whl
+      # The brackets name the extras that the runs need. A gate of traces needs none.
+      - run: pip install "$(echo "$RUNNER_TEMP"/wheel/*.whl)[iree]"
       - id: cache
         uses: actions/cache/restore@v6
         with:

@@ -6,8 +6,11 @@ import mlx.core as mx
 import pytest
 import torch
 from mlx_lm.models import cache, llama
+from safetensors.torch import load_file
 from torch import nn
 
+import forked
+import honest_ports
 import parity as package
 import tracing
 from helpers import ROOT, assert_passes, breach, stages
@@ -88,6 +91,14 @@ def test_an_mlx_port_with_tied_embeddings_gives_its_logits(judge_trace, seeded):
         port(mx.array([[9]]), cache=held)
     assert_passes(result := judge_trace(folder, recorder))
     assert stages(result).keys() >= LAYERS
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_jax_port_needs_no_map(judge_trace, tmp_path, dtype):
+    forked.call(honest_ports.record_in_jax, tmp_path, "llama", dtype, range(2, 3))
+    dump = {f"array{at}": one.clone() for at, one in enumerate(load_file(tmp_path / "2/trace.safetensors").values())}
+    assert_passes(result := judge_trace(tmp_path / "2/model", dump))
+    assert stages(result).keys() >= LAYERS | {"step.3.model.layers.2"}
 
 
 def test_the_c_example_passes_under_its_own_names(parity, tiny, tmp_path):

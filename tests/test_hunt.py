@@ -17,6 +17,8 @@ import tracing
 from helpers import assert_passes, assert_refused, breach, shallow, wait_for
 from hunts.faults import FAULTS, SIZES
 from hunts.planted import NUMPY_PORT
+from servers.faults import hook
+from servers.stand_in import Engine, serving
 from test_page import assert_fits_a_phone, browser, opened  # noqa: F401
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
@@ -206,6 +208,21 @@ def test_a_built_in_port_is_hunted_and_replayed(parity):
     replay = ("run", *port, "--inputs", result.out / "smallest.safetensors")
     breach(parity(*replay, "--fault", "padding-unmasked"))
     assert_passes(parity(*replay))
+
+
+def test_a_server_is_hunted_and_replayed(parity, model):
+    def ask(command, engine, *words):
+        with serving(engine) as url:
+            return parity(command, "--model", model, "--port", "openai", "--url", url, "--no-diagnosis", *words)
+
+    faulty = Engine(model, "vllm")
+    hook("on_decode", lambda step: step | {"position_ids": step["position_ids"] % 16})(faulty)
+    result = ask("hunt", faulty, "--max-inputs", 200, "--max-tokens", 24)
+    assert "only in decode" in breach(result, "logprobs")["trigger"]
+    assert result.report["hunt"]["smallest"] == "16 tokens, 1 decode step"
+    replayed = ask("run", Engine(model, "vllm"), "--inputs", result.out / "smallest.safetensors", "--token-budget", 1)
+    assert_passes(replayed)
+    assert "saved" in [case["name"] for case in replayed.report["cases"]]
 
 
 def test_a_model_needs_no_wrapper_and_is_hunted_as_it_is_patched(seeded):

@@ -294,7 +294,7 @@ def test_a_missing_device_is_exit_3_and_another_gives_the_same_verdict(parity):
 def test_doctor_says_what_it_found_and_what_mends_the_rest(parity):
     assert "transformers 5" in parity("doctor").stdout
     done = subprocess.run([BINARY, "doctor"], env={"PARITY_PYTHON": "nowhere"}, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("MISSING"), "PARITY_PYTHON" in done.stdout) == (3, 2, True)
+    assert (done.returncode, done.stdout.count("MISSING"), "PARITY_PYTHON" in done.stdout) == (3, 1, True)
 
 
 def test_help_has_examples_and_a_mistyped_name_gets_the_nearest(parity):

@@ -295,6 +295,20 @@ def test_a_right_graph_is_cleared_with_weights_bound_by_value(parity, tmp_path, 
     assert "Your graph is right, and this device computes this operation wrongly" in found["message"]
 
 
+def test_a_module_with_dynamic_shapes_is_hunted_and_its_smallest_input_replayed(parity, tmp_path, gpt2):
+    def forgetful(params, input_ids):
+        positions = jax.numpy.arange(input_ids.shape[1])[None]
+        return Gpt2(2, 2)(params, jax.numpy.where(positions < 16, input_ids, 0))
+
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, n", constraints=["n <= 32"]), np.int32)
+    exported = jax.export.export(jax.jit(forgetful))(load_file(gpt2 / "model.safetensors"), ids)
+    (tmp_path / "module.mlirbc").write_bytes(exported.mlir_module_serialized)
+    words = ("--model", gpt2, "--port", "stablehlo", "--artifact", "module.mlirbc", "--no-diagnosis")
+    result = parity("hunt", *words, "--max-inputs", 100)
+    assert breach(result, "output.logits")["trigger"] == "fails from 17 tokens on; 16 passes"
+    breach(parity("run", *words, "--inputs", result.out / "smallest.safetensors"), "transformer.h.0")
+
+
 TEXT = ("run", *shallow("llama"), "--case", "text_only", "--max-new-tokens", 1)
 
 

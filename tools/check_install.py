@@ -49,7 +49,8 @@ class Machine:
 
     def install_dependencies(self, part: str) -> None:
         # uv links the gigabytes of dependencies from its cache in seconds, and pip then finds them there.
-        self.run(UV, "pip", "install", "-q", "--python", f"{part}/bin/python", "-r", "clone/pyproject.toml", "pytest")
+        wanted = ["-r", "clone/pyproject.toml", "--extra", "iree", "pytest"]
+        self.run(UV, "pip", "install", "-q", "--python", f"{part}/bin/python", *wanted)
 
 
 def install(machine: Machine, part: str) -> None:

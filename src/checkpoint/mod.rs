@@ -199,6 +199,11 @@ impl Checkpoint {
         Ok(None)
     }
 
+    pub fn readable_tensors(&self) -> Result<Vec<(String, crate::tensor::Tensor)>> {
+        let tensors = self.shards()?.tensors.iter();
+        Ok(tensors.filter_map(|(name, (_, tensor))| Some((name.clone(), tensor.clone().ok()?))).collect())
+    }
+
     pub fn shards(&self) -> Result<&Shards> {
         if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| self.config.has(key)) {
             let remedy = "use the original checkpoint, and judge a quantised port with --trace and --weights";

@@ -30,7 +30,7 @@ pub fn run() -> Outcome {
         ("cache", false, &|| {
             folders::store("probe", "written", b"").map(|()| folders::cache().display().to_string())
         }),
-        ("compiler", true, &|| {
+        ("compiler", false, &|| {
             Compiler::locate().map(|folder| format!("IREE {IREE_VERSION} in {}", folder.display()))
         }),
         ("local-task", true, &|| device(DeviceKind::LocalTask)),

@@ -8,7 +8,7 @@ use super::options::{ModelArgs, OracleArgs, PortArgs, VerdictArgs, positive_numb
 use super::run::{RunArgs, runtime_parser};
 use crate::error::{Result, refuse};
 use crate::hunt::Budget;
-use crate::ports::{Runtime, adapter, live, openai, stablehlo};
+use crate::ports::{Runtime, adapter, openai, stablehlo};
 
 const USUAL_SECONDS: u32 = 60;
 
@@ -27,6 +27,11 @@ pub struct HuntArgs {
     port: Option<&'static Runtime>,
     #[command(flatten)]
     adapter: adapter::Options,
+    #[command(flatten)]
+    server: openai::Options,
+    /// A StableHLO module's function to run [default: main, or the only public one]
+    #[arg(long, value_name = "NAME")]
+    entry: Option<String>,
     /// How long to search, once both sides have started; shrinking comes on top [default: 60]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
     seconds: Option<u32>,
@@ -64,10 +69,6 @@ pub struct HuntArgs {
 
 impl HuntArgs {
     pub fn into_run(self) -> Result<RunArgs> {
-        if self.port.is_some_and(|port| [stablehlo::RUNTIME.name, openai::RUNTIME.name].contains(&port.name))
-        {
-            return Err(live::cannot_be_driven());
-        }
         if self.verdict.tolerance().is_some() {
             refuse!("a hunt judges by the contract alone. Leave out --atol and --rtol.");
         }
@@ -83,6 +84,8 @@ impl HuntArgs {
             model: self.model,
             port: self.port,
             adapter: self.adapter,
+            server: self.server,
+            module: stablehlo::Options { inputs: None, entry: self.entry },
             port_args: self.port_args,
             fault: self.fault,
             map: self.map,

@@ -163,6 +163,7 @@ fn execute(arguments: Vec<OsString>) -> Result<Outcome> {
     let done = |()| Outcome::Pass;
     let judged = |report: Report| judge::outcome(&report, &[]);
     match cli.command {
+        Command::Run(args) if args.watch => run::watch(&args, &context).map(judged),
         Command::Run(args) => run::run(&args, &context).map(judged),
         Command::Hunt(args) => run::run(&args.into_run()?, &context).map(judged),
         Command::Weights(args) => weights::run(&args, &context).map(judged),

@@ -2,6 +2,8 @@
 
 mod atomic;
 #[cfg(feature = "harness")]
+pub mod changes;
+#[cfg(feature = "harness")]
 pub mod digest;
 pub mod drafts;
 #[cfg(feature = "harness")]

@@ -23,7 +23,7 @@ mod stale;
 pub mod torch;
 
 #[cfg(feature = "harness")]
-pub use {bounds::*, mapping::map_file};
+pub use {bounds::*, mapping::map_copies_of, mapping::map_file};
 
 #[cfg(feature = "harness")]
 mod bounds {

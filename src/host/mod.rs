@@ -7,6 +7,7 @@ pub mod python;
 pub mod scheduling;
 pub mod signals;
 pub mod stopwatch;
+pub mod writers;
 
 use std::sync::OnceLock;
 

@@ -57,8 +57,7 @@ impl Options {
 
 pub fn cannot_be_driven() -> Error {
     Error::Input(
-        "parity cannot choose this port's inputs. A hunt takes --port python, iree, llama.cpp, onnx or mlx-lm, and \
-         any other runtime can be called from a Python port's `step`."
+        "parity cannot choose this port's inputs. Call its runtime from a Python port's `step`, and give --port python."
             .into(),
     )
 }

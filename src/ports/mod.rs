@@ -50,6 +50,8 @@ pub struct Job<'a> {
     pub check_picture: fn(&Picture) -> Result<()>,
     /// What a report calls the model's kind.
     pub family_name: fn(&Checkpoint) -> Result<String>,
+    /// Reads the model as a built-in family, with those of its cases that are wanted.
+    pub read_family: fn(&Job<'_>, IsWanted<'_>) -> Result<Box<dyn FamilyCases>>,
     pub dtype: Option<DType>,
     /// From `--prompt`, `--image` and `--video`.
     pub request: Option<Request>,
@@ -65,6 +67,7 @@ pub struct Job<'a> {
     pub is_driven: bool,
     pub iree: iree::Options<'a>,
     pub adapter: &'a adapter::Options,
+    pub module: &'a stablehlo::Options,
     pub trace: Option<&'a Path>,
     pub map: Option<&'a Path>,
     pub weights: Option<&'a Path>,
@@ -78,6 +81,20 @@ pub struct Heading {
     pub subject: String,
     /// Goes into the name of the report's folder.
     pub short_name: String,
+}
+
+pub type IsWanted<'a> = &'a dyn Fn(&Case) -> bool;
+
+/// A built-in family's cases, for any runtime that gives that family's stages.
+pub trait FamilyCases {
+    fn checkpoint(&self) -> &Checkpoint;
+    fn cases(&self) -> &[Case];
+    fn end_tokens(&self) -> &[u32];
+    /// `variant` follows "the llava port".
+    fn heading(&self, variant: &str, runtime: &str) -> Heading;
+    fn naming(&self) -> Naming<'_>;
+    fn describe_inputs(&self, events: &dyn Events);
+    fn describe_layouts(&self, case: usize, events: &dyn Events);
 }
 
 /// What `parity capture` tells a porter: the names to use and the inputs to feed. It gives no result.

@@ -70,6 +70,16 @@ fn imports_run_one_way() {
 }
 
 #[test]
+fn the_trace_reader_and_the_adapters_need_no_built_in_port() {
+    let is_apart = |module: &Module| {
+        module.len() > 1 && module[0] == "ports" && ["adapter", "trace"].contains(&&*module[1])
+    };
+    let sources = modules();
+    let wrong = sources.iter().filter(|(module, code)| is_apart(module) && code.contains("iree::"));
+    assert_eq!(wrong.map(|(module, _)| module.join("::")).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
 fn every_form_of_import_is_seen() {
     let found = imports("use crate::{host, judge::assess}; let _ = crate::report::say;");
     assert_eq!(Vec::from_iter(found), ["host", "judge", "report"]);

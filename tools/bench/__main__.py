@@ -3,10 +3,26 @@
 import argparse
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-from . import checks, comparers, diagnoses, engine, flat, gates, hunts, narrow_cpu, operations, oracle, runs, servers
+from . import (
+    checks,
+    comparers,
+    diagnoses,
+    engine,
+    flat,
+    gates,
+    hunts,
+    narrow_cpu,
+    operations,
+    oracle,
+    pairing,
+    runs,
+    servers,
+    watching,
+)
 from .measure import GIB, PARITY, Row, command
 
 FULL_SIZE = {
@@ -16,35 +32,28 @@ FULL_SIZE = {
     "Qwen2.5-VL-3B": "qwen2_5_vl",
     "Youtu-VL-4B": "youtu_vl",
 }
-PARTS = ["compare", "check", "fixture", "flat", "gate", "hunt", "operations", "port-on-avx2", "server", "SmolVLM"]
-PARTS += ["diagnosis", *oracle.PARTS, *FULL_SIZE]
+SMALL: dict[str, Callable[[Path], Iterator[Row]]] = {
+    "compare": comparers.rows,
+    "check": checks.rows,
+    "diagnosis": diagnoses.rows,
+    "fixture": runs.on_a_fixture,
+    "flat": flat.rows,
+    "gate": gates.rows,
+    "hunt": hunts.rows,
+    "operations": operations.rows,
+    "pairing": pairing.rows,
+    "port-on-avx2": narrow_cpu.rows,
+    "server": servers.rows,
+    "watch": watching.rows,
+    "SmolVLM": partial(engine.beside_hugging_face, "SmolVLM", "HuggingFaceTB/SmolVLM-256M-Instruct", 32),
+    **oracle.PARTS,
+}
+PARTS = [*SMALL, *FULL_SIZE]
 
 
 def rows(part: str, folder: Path) -> Iterator[Row]:
-    if part == "compare":
-        yield from comparers.rows(folder)
-    elif part == "check":
-        yield from checks.rows(folder)
-    elif part == "diagnosis":
-        yield from diagnoses.rows(folder)
-    elif part == "fixture":
-        yield from runs.on_a_fixture(folder)
-    elif part == "flat":
-        yield from flat.rows(folder)
-    elif part == "gate":
-        yield from gates.rows(folder)
-    elif part == "hunt":
-        yield from hunts.rows(folder)
-    elif part == "operations":
-        yield from operations.rows(folder)
-    elif part == "port-on-avx2":
-        yield from narrow_cpu.rows(folder)
-    elif part == "server":
-        yield from servers.rows(folder)
-    elif part == "SmolVLM":
-        yield from engine.beside_hugging_face(part, "HuggingFaceTB/SmolVLM-256M-Instruct", 32, folder)
-    elif part in oracle.PARTS:
-        yield from oracle.PARTS[part](folder)
+    if part in SMALL:
+        yield from SMALL[part](folder)
     else:
         model = folder / "model"
         command(PARITY, "fixture", "--family", FULL_SIZE[part], "--geometry", part, "--out", model)

@@ -1,7 +1,6 @@
 """A flat trace beside its requests as traces of their own, and how its cost grows with their number."""
 
 import random
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,10 +48,7 @@ def _apart(flat: Path, folder: Path) -> Path:
 
 def _seconds(model: Path, trace: Path) -> float:
     """Of the processor, so that other work on the machine counts less."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    judged("run", "--model", model, "--trace", trace, "--threads", 1)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return judged("run", "--model", model, "--trace", trace, "--threads", 1).cpu_seconds
 
 
 def rows(folder: Path) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """How the cost of a gate grows with its matrix."""
 
-import resource
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,18 +11,12 @@ RUN = '[[run]]\nname = "{}"\nfamilies = ["llama"]\ngolden = true\ncases = ["text
 FEW, MANY = 10, 100
 
 
-def _children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def _seconds(runs: int, folder: Path) -> dict[str, float]:
     config = folder / "parity.toml"
     config.write_text("".join(RUN.format(number) for number in range(runs)))
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        before = _children_cpu_seconds()
-        elapsed = command(PARITY, "gate", "--config", config, "--out", out).seconds
-        return {"elapsed": elapsed, "CPU": _children_cpu_seconds() - before}
+        gate = command(PARITY, "gate", "--config", config, "--out", out)
+        return {"elapsed": gate.seconds, "CPU": gate.cpu_seconds}
 
 
 def rows(folder: Path) -> Iterator[Row]:

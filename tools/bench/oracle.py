@@ -3,12 +3,11 @@
 import json
 import os
 import sys
-import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .measure import GIB, PARITY, ROUNDS, Row, at_most, command, judged
+from .measure import GIB, PARITY, ROUNDS, Measured, Row, at_most, command, judged
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MEMORY_CAP = 3 * GIB // 2
@@ -20,9 +19,9 @@ def _traces(job: str, folder: Path, *arguments: object) -> Any:
     return json.loads(command(sys.executable, "-m", "bench.traces", job, folder, *arguments).stdout)
 
 
-def _processor_seconds(run: Callable[[], object]) -> float:
-    """Of the command that `run` starts. Unlike the clock, other work on the machine hardly moves it."""
-    return min(timeit.repeat(run, timer=lambda: sum(os.times()[2:4]), repeat=ROUNDS, number=1))
+def _processor_seconds(run: Callable[[], Measured]) -> float:
+    """Unlike the clock, other work on the machine hardly moves it."""
+    return min(run().cpu_seconds for _ in range(ROUNDS))
 
 
 def in_forward_passes(folder: Path) -> Iterator[Row]:
@@ -38,7 +37,7 @@ def in_forward_passes(folder: Path) -> Iterator[Row]:
     start_up = _processor_seconds(lambda: command(PARITY, *words("unfit"), "--out", folder / "refused", code=2))
     against = f"one eager pass {eager:.1f} s"
     spent = {flags: seconds("f32", *flags) - start_up for flags in ((), ("--fast",))}
-    for (flags, own), target in zip(spent.items(), (3, 1.5), strict=True):
+    for (flags, own), target in zip(spent.items(), (2.5, 1.5), strict=True):
         what = " ".join(["SmolVLM f32 trace", *(f"`{flag}`" for flag in flags)])
         yield at_most(f"{what}, processor time", f"{own:.1f} s", against, own / eager, target)
     has_only_avx2 = "avx512" not in Path("/proc/cpuinfo").read_text()

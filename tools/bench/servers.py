@@ -1,6 +1,5 @@
 """What a server's pass costs, in forward passes over as many tokens."""
 
-import os
 import re
 import time
 import timeit
@@ -11,10 +10,6 @@ from .measure import PARITY, ROUNDS, Row, at_most, command, judged, picture
 
 TOKENS = 512
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "vocab_size": 4096}
-
-
-def _children_seconds() -> float:
-    return sum(os.times()[2:4])
 
 
 def _row(folder: Path, layers: int, dtype: str) -> Row:
@@ -30,13 +25,11 @@ def _row(folder: Path, layers: int, dtype: str) -> Row:
     one_pass = min(timeit.repeat(lambda: eager(ids), timer=time.process_time, repeat=ROUNDS, number=1))
     with serving(Engine(model, "vllm", dtype)) as url:
         words = ["run", "--model", model, "--port", "openai", "--url", url, "--threads", 1]
-        start = _children_seconds()
         # A picture is refused once the model has loaded, which leaves only the start-up.
-        command(PARITY, *words, "--image", picture(folder, 32, 32), "--out", folder / "refused", code=2)
-        middle = _children_seconds()
-        notes = " ".join(judged(*words).report["notes"])
-    tokens = int(re.findall(r"(\d+) tokens were judged", notes)[0])
-    seconds = (_children_seconds() - middle - (middle - start)) * TOKENS / tokens
+        start_up = command(PARITY, *words, "--image", picture(folder, 32, 32), "--out", folder / "refused", code=2)
+        whole = judged(*words)
+    tokens = int(re.findall(r"(\d+) tokens were judged", " ".join(whole.report["notes"]))[0])
+    seconds = (whole.cpu_seconds - start_up.cpu_seconds) * TOKENS / tokens
     what = f"{TOKENS} tokens of a {dtype} server, {layers} layers, processor time"
     return at_most(what, f"{seconds:.1f} s", f"one eager pass {one_pass:.2f} s", seconds / one_pass, 25)
 

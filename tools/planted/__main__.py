@@ -9,10 +9,11 @@ from sweep import ARCHITECTURES, DTYPES
 
 from . import catalogue, drawn, placed, published
 from .fault import Plant
+from .reported import REPORTED
 from .scoring import COLUMNS, score, smallest_gain
 from .written import WRITTEN
 
-PARTS = ["catalogue", "published", "drawn", "written", "placed", "smallest"]
+PARTS = ["catalogue", "published", "drawn", "written", "placed", "reported", "smallest"]
 BATCH = (placed.SEQUENCES, 36)
 
 
@@ -28,12 +29,13 @@ def main() -> None:
     kinds: dict[str, list[tuple[str, Plant]]] = {
         "drawn": [(name, partial(drawn.draw, options.seed + at)) for at, name in enumerate(ARCHITECTURES)],
         "placed": [(name, partial(placed.draw, options.seed + at)) for at, name in enumerate(ARCHITECTURES)],
+        "reported": REPORTED,
         "written": [(fault.architecture, fault) for fault in WRITTEN],
     }
     is_right = "catalogue" not in parts or catalogue.is_right(options.family)
     is_right &= "published" not in parts or published.are_right(options.picture)
     rows = {
-        (kind, dtype): score(kind, faults, options.seed, dtype, BATCH if kind == "placed" else None)
+        (kind, dtype): score(kind, faults, options.seed, dtype, BATCH if kind in ("placed", "reported") else None)
         for kind, faults in kinds.items()
         for dtype in options.dtype or ["f32"]
         if kind in parts

@@ -17,6 +17,7 @@ import forked
 
 from .converters import to_gguf, to_onnx
 from .files import file_trials
+from .openvino_trials import openvino_trials
 from .to_gguf import Tensors, importance, quantise, rewrite
 
 SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
@@ -139,7 +140,9 @@ def main() -> None:
             (trial.name, partial(is_right, trial)) for trial in (*llama_trials(scratch), *onnx_trials(scratch))
         ]
         chosen = {
-            name: judge for name, judge in (*runs, *file_trials()) if any(word in name for word in arguments.only)
+            name: judge
+            for name, judge in (*runs, *openvino_trials(), *file_trials())
+            if any(word in name for word in arguments.only)
         }
         wrong = [name for name, judge in chosen.items() if not judge((arguments.out or scratch) / name)]
     sys.exit(f"wrong: {', '.join(wrong)}" if wrong else 0 if chosen else "--only matches no trial")

@@ -18,6 +18,7 @@ FOLDER = Path(__file__).parents[2] / "target/tools"
 LLAMA_CPP_PYTHON = "0.3.36"
 ENVIRONMENTS = {
     "optimum": "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2",
+    "openvino": "openvino==2026.5.1",
     "quantisers": "accelerate==1.16.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0 loguru==0.8.0 mlx-lm==0.32.2 "
     "onnxruntime-genai==0.18.0 psutil==7.2.2",
     # Only its dumper is imported.

@@ -82,10 +82,7 @@ def honest(scratch: Path, seeds: range) -> Iterator[Trial]:
             # transformers' fused attention leaves out Gemma's soft cap.
             attention = "eager" if kind == "gemma2" else attention
             name = f"{seed}: {kind} as {dialect} in {dtype}{' with --dtype' * is_stated}, {attention}"
-            # transformers' fused attention leaves out Gemma's soft cap.
-            server = partial(
-                _stand_in, model, dialect, dtype, attn_implementation="eager" if kind == "gemma2" else attention
-            )
+            server = partial(_stand_in, model, dialect, dtype, attn_implementation=attention)
             yield Trial(name, model, server, ("--dtype", dtype) * is_stated)
 
 

@@ -111,6 +111,11 @@ class ReadReplies(Message):
     replies: list[Reply]
 
 
+class ReadChosen(Message):
+    questions: list[Question]
+    replies: list[Reply]
+
+
 class AskStanding(Message):
     pass
 

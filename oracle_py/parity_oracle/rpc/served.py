@@ -1,7 +1,7 @@
 """What Rust asks while it judges a server: the next case, and what all cases so far have shown."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..diagnosis.findings import BelowFloor
 from ..diagnosis.served.likely_faults import LikelyFaults
@@ -12,7 +12,7 @@ from ..protocol.errors import InputError
 from ..protocol.messages import Message
 from ..protocol.wire import Endpoint
 from ..scripts.served.cases import Case, Cases, Demand, trial_prompts
-from ..scripts.served.queries import Queries
+from ..scripts.served.queries import Queries, Query
 from .replies import Examination, Replies
 
 
@@ -64,6 +64,10 @@ class ServerOracle(Endpoint):
                 self._tokens += sum(len(one.prompt) + len(one.generated) for one in transcripts)
                 self._scored_tokens += sum(bool(row.logprobs) for one in transcripts for row in one.rows)
                 return Replies(self._shared, self._case, replies, transcripts)
+            case served.ReadChosen(questions, replies):
+                queries = [Query(question, [list(map(int, question.prompt))]) for question in questions]
+                case, apart = Case("chosen", "", queries, is_sample=False), replace(self._shared, cases=[])
+                return Replies(apart, case, replies, self._reader.transcripts(queries, replies))
             case served.AskStanding():
                 return self._standing()
         raise self.unexpected(message)

@@ -11,6 +11,10 @@ from parity_recorder._arrays import Stored, store
 _DTYPES = {"I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
+def _widened_bf16(data: bytes) -> Any:
+    return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+
+
 def unpack(frame: bytes) -> dict[str, Any]:
     """The arrays are the port's own, to write into if it likes."""
     start = 8 + int.from_bytes(frame[:8], "little")
@@ -18,7 +22,8 @@ def unpack(frame: bytes) -> dict[str, Any]:
     arrays = {}
     for name in json.loads(header["__metadata__"]["parity.order"]):
         begin, end = header[name]["data_offsets"]
-        values = np.frombuffer(frame[start + begin : start + end], _DTYPES[header[name]["dtype"]])
+        data, dtype = frame[start + begin : start + end], header[name]["dtype"]
+        values = _widened_bf16(data) if dtype == "BF16" else np.frombuffer(data, _DTYPES[dtype])
         arrays[name] = values.reshape(header[name]["shape"]).copy()
     return arrays
 

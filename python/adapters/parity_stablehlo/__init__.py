@@ -2,7 +2,8 @@
 
 Each row imports only from those below it:
 
-    session, checkpoint   what the core asks for; a module's ties to a model
+    session, live         what the core asks for; a module that a hunt calls
+    checkpoint            a module's ties to a model
     diagnosis/            why an operation or a group failed, and its reproducer
     measuring/            puts the two sides' tensors together, as stages
     device/, reference/   IREE, in a process of its own; XLA. Neither imports the other
@@ -11,9 +12,23 @@ Each row imports only from those below it:
 """
 
 import sys
+from typing import Any
 
 from .errors import BrokenError, InputError
 from .link import Link
+
+
+def open_port(job: dict[str, Any]) -> Any:
+    import parity_child
+
+    with parity_child.needing(f"jax iree-base-runtime=={job['version']}"):
+        from .live import LiveModule
+    try:
+        return LiveModule(job).port
+    except InputError as error:
+        raise parity_child.InputError(str(error)) from None
+    except BrokenError as error:
+        raise parity_child.RuntimeFailedError(str(error)) from None
 
 
 def main() -> None:

@@ -110,12 +110,40 @@ def _end_of_block(body: Block, weights: set[Value], flowing: set[Value]) -> Valu
     return None
 
 
+def _input_named(argument: Argument) -> str | None:
+    words = {word for name in argument.names for word in words_of(name)}
+    return next((name for name in _MODEL_INPUTS if name in words), None)
+
+
+def token_arguments(arguments: list[Argument]) -> dict[str, int]:
+    """The place of each input that has a value for every token. Integers with no such name are the ids."""
+    places = [at for at, one in enumerate(arguments) if one.type.is_array and 1 <= len(one.type.dims) <= 2]
+    found = {name: at for at in places if (name := _input_named(arguments[at]))}
+    unnamed = [at for at in places if arguments[at].type.dtype.kind in "iu" and at not in found.values()]
+    return {"input_ids": unnamed[0], **found} if unnamed else found
+
+
+def fed(arguments: list[Argument], call: dict[str, Array]) -> dict[str, Array]:
+    """A first forward call's inputs, under the module's own names and in its types."""
+    ids = call["input_ids"]
+    mask = call.get("attention_mask", np.ones_like(ids))
+    known = {
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(-1) - 1).clip(min=0),
+        "token_type_ids": 0 * ids,
+    } | call
+    return {
+        f"arg{at}": (known[name][0] if len(type.dims) == 1 else known[name]).astype(type.dtype)
+        for name, at in token_arguments(arguments).items()
+        if name in known and (type := arguments[at].type)
+    }
+
+
 def _model_inputs(arguments: list[Argument], case: Case, named: dict[Value, str]) -> dict[str, Value]:
     """By their names, or else the only integers are the ids and the only picture is the pixels."""
     found, rest = {}, []
     for argument, value in zip(arguments, case.program.body.arguments, strict=True):
-        words = {word for name in argument.names for word in words_of(name)}
-        if name := next((name for name in _MODEL_INPUTS if name in words), None):
+        if name := _input_named(argument):
             found[name] = value
         elif value not in named:
             rest.append(value)
@@ -130,6 +158,10 @@ def _model_inputs(arguments: list[Argument], case: Case, named: dict[Value, str]
             f"no argument of the module is an input of the model. Name one as: {', '.join(_MODEL_INPUTS)}."
         )
     return found
+
+
+def output_name(output: Array, widths: set[int]) -> str:
+    return "output.last_hidden_state" if output.ndim and output.shape[-1] in widths else "output.logits"
 
 
 def trace(
@@ -169,10 +201,9 @@ def trace(
     if output is None:
         raise InputError("XLA cannot evaluate the module's first result, so no model can judge it. Leave out --model.")
     widths = {value.type.dims[-1] for value in ends if value.type.dims} or weights.widths()
-    is_logits = output.ndim == 0 or output.shape[-1] not in widths
     tensors = {f"input.{name}": seen[value] for name, value in inputs.items()}
     tensors |= {ends[value]: array for value, array in seen.items() if value in ends}
-    tensors["output.logits" if is_logits else "output.last_hidden_state"] = output
+    tensors[output_name(output, widths)] = output
     is_unbatched = "input_ids" in inputs and len(inputs["input_ids"].type.dims) == 1
 
     def stored(array: Array) -> Array:

@@ -16,10 +16,10 @@ from .diagnosis.explanation import explain
 from .errors import BrokenError
 from .link import Array, Link, Message
 from .measuring.bench import Bench
-from .measuring.comparison import Comparison, coarsest, core_name
+from .measuring.comparison import Comparison, coarsest, core_name, type_of
 from .measuring.results import Case
 from .measuring.stages import Stages, Subject, Suspect
-from .program import arguments, kinds, parsing
+from .program import arguments, parsing
 from .program.reading import Module
 from .reference import chains, xla
 from .reference.allowance import Allowances
@@ -39,7 +39,11 @@ class Session:
         module = Module(job["path"], parsing.parse(job["path"], source), job["entry"], source)
         self._weights = checkpoint.Weights(_group(tensors, "weight."))
         self._arguments = module.arguments
-        inputs = arguments.bind(module.arguments, _group(tensors, "input."), self._weights.for_argument)
+        given = _group(tensors, "input.")
+        # A trace, such as a hunt's smallest, has them under the model's names.
+        if "input_ids" in (call := _group(given, "input.")):
+            given = checkpoint.fed(module.arguments, call)
+        inputs = arguments.bind(module.arguments, given, self._weights.for_argument)
         static = module.fixed_by(inputs) if module.is_dynamic else None
         program = (static or module).program()
         # IREE's StableHLO may be older than the artifact's, and reads its text all the same.
@@ -51,10 +55,7 @@ class Session:
         compiler = Compiler(job["compiler"], tuple(job["flags"]), job["threads"])
         self._link, self._own_flags = link, job["own_flags"]
         self._bench = Bench(link, compiler, device, xla.Xla(), Allowances(**job["allowances"]))
-        computed = (
-            value.type for each in kinds.computing(program.body) if not kinds.is_exact(each) for value in each.results
-        )
-        self._type = coarsest([type for type in computed if type.is_float and type.dtype.itemsize > 1])
+        self._type = type_of(program)
         link.send(
             "opened", {"dtype": core_name(self._type), "versions": {"iree": runtime.VERSION, "jaxlib": xla.VERSION}}
         )

@@ -109,6 +109,9 @@ pub struct RunArgs {
     /// Spread a trace's layers over Ray workers: on this machine, or on a running cluster
     #[arg(long, value_name = "local|ADDRESS")]
     pub ray: Option<String>,
+    /// Judge again whenever the trace, the artifact, the map or the weights change
+    #[arg(long)]
+    pub watch: bool,
     #[arg(skip)]
     pub hunt: Option<crate::hunt::Budget>,
 }
@@ -139,6 +142,7 @@ impl RunArgs {
                 let family = iree::families::Family::of(checkpoint);
                 family.map(|family| family.name.to_owned()).or_else(|_| checkpoint.model_type())
             },
+            read_family: |job, is_wanted| Ok(Box::new(iree::FamilyJob::read(job, None, is_wanted)?)),
             dtype: self.port_args.dtype,
             request: self.sound.request(&self.media)?,
             cases: &self.cases,
@@ -154,6 +158,7 @@ impl RunArgs {
                 context: self.context,
             },
             adapter: &self.adapter,
+            module: &self.module,
             trace: self.trace.as_deref(),
             map: self.map.as_deref(),
             weights: self.weights.as_deref(),

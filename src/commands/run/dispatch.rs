@@ -13,7 +13,9 @@ pub fn run(args: &RunArgs, context: &Context) -> Result<Report> {
     args.verdict.out.as_deref().map(folders::refuse_occupied).transpose()?;
     args.server.check(args.runtime())?;
     match args.runtime().name {
-        name if name == ports::stablehlo::RUNTIME.name => stablehlo::run(args, context, &stopwatch),
+        name if name == ports::stablehlo::RUNTIME.name && args.hunt.is_none() => {
+            stablehlo::run(args, context, &stopwatch)
+        }
         name if name == ports::openai::RUNTIME.name => served::run(args, context, &stopwatch),
         _ => against_a_model(args, context, &stopwatch),
     }

@@ -9,12 +9,14 @@ mod reference;
 mod reproducer_weights;
 mod served;
 mod stablehlo;
+mod watching;
 
 use std::cell::Cell;
 
 pub use args::{RunArgs, runtime_parser};
 pub(super) use describe::describe_checkpoint;
 pub use dispatch::run;
+pub use watching::watch;
 
 use super::Context;
 use super::first_stages::FirstStages;

@@ -19,7 +19,7 @@ use crate::plan::provenance::{Inputs, PortFacts, Provenance};
 use crate::plan::{Breach, Event, Events, Report, Status};
 use crate::ports::iree::fixture::DEFAULT_GEOMETRY;
 use crate::ports::stablehlo::{Module, RUNTIME};
-use crate::ports::{Job, Started, adapter};
+use crate::ports::{Job, Started, adapter, trace};
 use crate::references::oracle::{Interpreter, ModelOracle};
 use crate::report::Reporter;
 
@@ -38,11 +38,6 @@ fn refuse_other_flags(args: &RunArgs) -> Result<()> {
     args.adapter.check(&RUNTIME)
 }
 
-fn weights_of(checkpoint: &Checkpoint) -> Result<Checkpointed> {
-    let tensors = checkpoint.shards()?.tensors.iter();
-    Ok(tensors.filter_map(|(name, (_, tensor))| Some((name.clone(), tensor.clone().ok()?))).collect())
-}
-
 pub fn run(args: &RunArgs, context: &Context, stopwatch: &Stopwatch) -> Result<Report> {
     let has_model = args.model.model.is_some() || args.model.family.is_some();
     let module = Module::read(args.adapter.artifact.as_deref(), &args.module, &args.port_args.target())?;
@@ -57,7 +52,7 @@ pub fn run(args: &RunArgs, context: &Context, stopwatch: &Stopwatch) -> Result<R
     let lock = has_model.then(|| Lock::find(args.lock.as_deref())).transpose()?.flatten();
     let open_checkpoint = || args.model.checkpoint(Needs::Weights, DEFAULT_GEOMETRY, lock.as_ref());
     let checkpoint = has_model.then(open_checkpoint).transpose()?;
-    let weights = checkpoint.as_ref().map(weights_of).transpose()?.unwrap_or_default();
+    let weights = checkpoint.as_ref().map(Checkpoint::readable_tensors).transpose()?.unwrap_or_default();
     let session = Session::open(&module, &weights)?;
     if !has_model && args.port_args.dtype.is_some_and(|dtype| dtype != session.facts.dtype) {
         refuse!("the module computes in {}, as its own types say. Leave out --dtype.", session.facts.dtype);
@@ -137,7 +132,7 @@ impl Graph<'_> {
         let file = traces.path().join(format!("{GRAPH}.safetensors"));
         session.write_trace(&model.parameters(shapes.collect())?, &file, reporter)?;
 
-        let candidate = (RUNTIME.read)(&Job { trace: Some(traces.path()), ..job })?;
+        let candidate = (trace::RUNTIME.read)(&Job { trace: Some(traces.path()), ..job })?;
         let run = Run { args, context, candidate: &*candidate, pin, reporter, model: Cell::new(Some(model)) };
         let Started { mut port, naming } = candidate.start(reporter, &|| false)?;
         let opened = run.open_reference(&naming)?;

@@ -2,7 +2,7 @@
 //! a trace. Their Python halves are in `python/adapters/`.
 
 mod artifact;
-mod child;
+pub(super) mod child;
 pub mod live;
 pub mod llama;
 pub mod mlx;
@@ -65,7 +65,7 @@ impl Options {
     }
 }
 
-fn refuse_engine_flags(port: &str, job: &Job<'_>) -> Result<()> {
+pub(super) fn refuse_engine_flags(port: &str, job: &Job<'_>) -> Result<()> {
     let engine = &job.iree;
     if engine.fault.is_some()
         || engine.slots.is_some()

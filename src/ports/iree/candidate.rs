@@ -14,7 +14,7 @@ use crate::limits;
 use crate::plan::provenance::{PortFacts, Provenance};
 use crate::plan::{Case, Event, Events, Flow, Plan, Port, StageSink, Tolerance};
 use crate::ports::live::Live;
-use crate::ports::{Candidate, Heading, Job, Runtime, Started};
+use crate::ports::{Candidate, FamilyCases, Heading, Job, Runtime, Started};
 
 pub const RUNTIME: Runtime = Runtime { name: "iree", read };
 const LIFECYCLE_SLOTS: usize = 4;

@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::plan::provenance::{Inputs, Provenance};
 use crate::plan::{Case, CaseRequest, Event, Events, Naming, PictureLayout, RowLabels};
-use crate::ports::{Heading, Job};
+use crate::ports::{FamilyCases, Heading, Job};
 use crate::tensor::DType;
 
 pub struct FamilyJob {
@@ -39,26 +39,39 @@ impl FamilyJob {
         let prepared = cases.iter().map(prepare).collect::<Result<_>>()?;
         Ok(Self { checkpoint, model, max_patches, cases, prepared })
     }
+}
 
-    /// `variant` follows "the llava port".
-    pub fn heading(&self, variant: &str, runtime: &str) -> Heading {
+impl FamilyCases for FamilyJob {
+    fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    fn cases(&self) -> &[Case] {
+        &self.cases
+    }
+
+    fn end_tokens(&self) -> &[u32] {
+        &self.model.prompter.end_tokens
+    }
+
+    fn heading(&self, variant: &str, runtime: &str) -> Heading {
         let (family, dtype) = (self.model.family.name, self.model.dtype);
         let subject = format!("the {family} port{variant} in {dtype} on {runtime}");
         Heading { family: family.into(), dtype, subject, short_name: family.into() }
     }
 
-    pub fn naming(&self) -> Naming<'_> {
+    fn naming(&self) -> Naming<'_> {
         Naming::Family(self.model.asking(&self.cases, self.max_patches))
     }
 
-    pub fn describe_inputs(&self, events: &dyn Events) {
+    fn describe_inputs(&self, events: &dyn Events) {
         events.send(Event::Provenance(Provenance::Inputs(Inputs::Cases(Case::hashes(&self.cases)))));
         let notes: BTreeSet<&String> =
             self.prepared.iter().flatten().flat_map(|prepared| &prepared.notes).collect();
         notes.into_iter().for_each(|note| events.send(Event::Warning(note.clone())));
     }
 
-    pub fn describe_layouts(&self, case: usize, events: &dyn Events) {
+    fn describe_layouts(&self, case: usize, events: &dyn Events) {
         let layout = |(request, (part, prepared)): (usize, (&CaseRequest, &Prepared))| {
             let (vision, plan) = self.model.spec.vision.as_ref().zip(prepared.plan.as_ref())?;
             let video = part.request.video.as_ref().and(vision.video.as_ref());

@@ -79,9 +79,16 @@ struct ChildJob<'a> {
 
 #[derive(Deserialize)]
 pub struct Refusal {
-    pub status: u16,
+    status: u16,
     /// It starts with the route.
     pub reason: String,
+}
+
+impl Refusal {
+    /// As when a prompt is too long, where any other is the server's own failure.
+    pub fn is_of_the_input(&self) -> bool {
+        [400, 413, 422].contains(&self.status)
+    }
 }
 
 #[derive(Deserialize)]

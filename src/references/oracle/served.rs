@@ -29,6 +29,7 @@ answered_by! {
 opens_endpoint! {
     OpenServer;
     ReadReplies;
+    ReadChosen;
     OpenReplies;
 }
 
@@ -57,6 +58,12 @@ struct NextCase {
 
 #[derive(Serialize)]
 struct ReadReplies {
+    replies: Vec<Reply>,
+}
+
+#[derive(Serialize)]
+struct ReadChosen {
+    questions: Vec<Question>,
     replies: Vec<Reply>,
 }
 
@@ -140,12 +147,12 @@ pub struct Located {
 
 pub struct ServerOracle {
     endpoint: Endpoint,
-    _model: ModelOracle,
+    pub model: ModelOracle,
 }
 
 impl ServerOracle {
     pub fn new(model: ModelOracle, limits: ShareLimits, server_limits: ServerLimits) -> Result<Self> {
-        Ok(Self { endpoint: model.0.endpoint.open(&OpenServer { limits, server_limits })?, _model: model })
+        Ok(Self { endpoint: model.0.endpoint.open(&OpenServer { limits, server_limits })?, model })
     }
 
     /// One prompt of each form that the checkpoint can make.
@@ -179,6 +186,11 @@ impl ServerOracle {
     /// The replies to the latest case.
     pub fn read(&self, replies: Vec<Reply>) -> Result<Replies> {
         self.endpoint.open(&ReadReplies { replies }).map(Replies)
+    }
+
+    /// The replies to prompts of ids that the caller has chosen. They add nothing to the evidence by share.
+    pub fn read_chosen(&self, questions: &[Question], replies: Vec<Reply>) -> Result<Replies> {
+        self.endpoint.open(&ReadChosen { questions: questions.to_vec(), replies }).map(Replies)
     }
 
     pub fn standing(&self) -> Result<Standing> {

@@ -9,6 +9,7 @@ import numpy as np
 from ..link import Array, Link
 from ..program import kinds
 from ..program.ir import DType, Operation, Type, is_float, roundoff, widened
+from ..program.reading import Program
 from ..reference import choices
 from ..reference.allowance import Allowances, allowance, plain_loop
 from ..reference.xla import Xla
@@ -157,3 +158,10 @@ def of_operation(
 
 def coarsest(types: list[Type]) -> Type:
     return max(types, key=lambda type: type.roundoff, default=Type((), "f32"))
+
+
+def type_of(program: Program) -> Type:
+    """The coarsest float type that it computes in."""
+    rounding = (each for each in kinds.computing(program.body) if not kinds.is_exact(each))
+    types = (value.type for each in rounding for value in each.results)
+    return coarsest([type for type in types if type.is_float and type.dtype.itemsize > 1])

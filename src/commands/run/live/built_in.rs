@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::calls::find;
 use super::stepped::unless_refused;
-use super::{Named, SMALLEST, attempt_of, judge_quietly, pictures_of};
+use super::{Named, SMALLEST, attempt_of, hunt, judge_quietly, narrow, pictures_of};
 use crate::commands::first_stages::FirstStages;
 use crate::commands::run::Run;
 use crate::error::{Result, refuse};
@@ -212,9 +212,9 @@ impl Run<'_> {
         }
         // One more than there are slots has to wait for one.
         (space.most_sequences, space.can_chunk, space.can_pad) = (port.engine.slots() + 1, false, true);
-        self.narrow(&mut space, &[]);
+        narrow(&mut space, self.args, &[], self.reporter);
         port.space = space.clone();
-        match self.hunt(port, &space, budget)? {
+        match hunt(port, &space, budget, self.reporter)? {
             Ending::Found(failure) => Ok(vec![case_of(SMALLEST, &restored(&failure.trace))]),
             Ending::Clean(shown) => {
                 let case = |(name, input)| Ok(port.groups_of(&input)?.map(|groups| case_of(name, &groups)));

@@ -17,15 +17,17 @@ use crate::formats::safetensors;
 use crate::hunt::{self, Attempt, Budget, Care, Ending, Failure, Input, Space, Subject, Symptom};
 use crate::judge::{self, Settings};
 use crate::plan::request::Picture;
-use crate::plan::{Event, Events, Port, Reference, Report, Status, Vocabulary};
+use crate::plan::{
+    Breach, CaseReport, Event, Events, Port, Reference, Report, StageId, StageReport, Status, Vocabulary,
+};
 use crate::ports::live::{Feature, Live};
 use crate::ports::trace::map::without_step;
-use crate::report::Draft;
+use crate::report::{Draft, Reporter};
 use crate::tensor::Tensor;
 
-type Named = Vec<(String, Tensor)>;
+pub(super) type Named = Vec<(String, Tensor)>;
 
-const SMALLEST: &str = "smallest";
+pub(super) const SMALLEST: &str = "smallest";
 
 impl RunArgs {
     pub(super) fn check_live(&self) -> Result<()> {
@@ -54,38 +56,44 @@ impl Run<'_> {
         }
     }
 
-    fn hunt(&self, subject: &mut dyn Subject, space: &Space, budget: Budget) -> Result<Ending> {
-        let file = self.reporter.folder.join(format!("{SMALLEST}.safetensors"));
-        let mut keep = |failure: &Failure| {
-            self.reporter.send(Event::Provisional(vec![(failure.case.clone(), failure.breach.clone())]));
-            safetensors::write(&file, &failure.trace)
-        };
-        hunt::hunt(subject, space, budget, self.reporter, &mut keep)
-    }
-
     fn saved_inputs(&self) -> Option<&Path> {
         self.args.module.inputs.as_deref()
     }
+}
 
-    /// Takes out of `space` what the port or its user rules out, and says so.
-    fn narrow(&self, space: &mut Space, of_the_port: &[Feature]) {
-        let is_news = |feature: &&Feature| **feature != Feature::Pictures || !space.picture_sizes.is_empty();
-        let lacking: Vec<&Feature> =
-            self.args.adapter.live.without.iter().chain(of_the_port).filter(is_news).collect();
-        for feature in &lacking {
-            match feature {
-                Feature::Batches => space.most_sequences = 1,
-                Feature::Padding => space.can_pad = false,
-                Feature::Chunks => space.can_chunk = false,
-                Feature::Decode => (space.can_decode, space.can_chunk) = (false, false),
-                Feature::Pictures => space.picture_sizes.clear(),
-                Feature::SpecialTokens => space.special_tokens.clear(),
-            }
+/// Keeps the smallest failure so far in the report's folder.
+pub(super) fn hunt(
+    subject: &mut dyn Subject,
+    space: &Space,
+    budget: Budget,
+    reporter: &Reporter,
+) -> Result<Ending> {
+    let file = reporter.folder.join(format!("{SMALLEST}.safetensors"));
+    let mut keep = |failure: &Failure| {
+        reporter.send(Event::Provisional(vec![(failure.case.clone(), failure.breach.clone())]));
+        safetensors::write(&file, &failure.trace)
+    };
+    hunt::hunt(subject, space, budget, reporter, &mut keep)
+}
+
+/// Takes out of `space` what the port or its user rules out, and says so.
+pub(super) fn narrow(space: &mut Space, args: &RunArgs, of_the_port: &[Feature], events: &dyn Events) {
+    let is_news = |feature: &&Feature| **feature != Feature::Pictures || !space.picture_sizes.is_empty();
+    let lacking: Vec<&Feature> =
+        args.adapter.live.without.iter().chain(of_the_port).filter(is_news).collect();
+    for feature in &lacking {
+        match feature {
+            Feature::Batches => space.most_sequences = 1,
+            Feature::Padding => space.can_pad = false,
+            Feature::Chunks => space.can_chunk = false,
+            Feature::Decode => (space.can_decode, space.can_chunk) = (false, false),
+            Feature::Pictures => space.picture_sizes.clear(),
+            Feature::SpecialTokens => space.special_tokens.clear(),
         }
-        let names: Vec<String> = lacking.iter().map(ToString::to_string).collect();
-        if !names.is_empty() {
-            self.reporter.send(Event::Note(format!("no input had {}", names.join(", or "))));
-        }
+    }
+    let names: Vec<String> = lacking.iter().map(ToString::to_string).collect();
+    if !names.is_empty() {
+        events.send(Event::Note(format!("no input had {}", names.join(", or "))));
     }
 }
 
@@ -103,7 +111,7 @@ impl Events for Quiet {
 }
 
 /// The one judging loop, with nothing kept and nothing explained.
-fn judge_quietly(
+pub(super) fn judge_quietly(
     port: &mut dyn Port,
     reference: &dyn Reference,
     vocabulary: Option<&dyn Vocabulary>,
@@ -117,7 +125,7 @@ fn judge_quietly(
 }
 
 /// `trace` is asked for only of a failure.
-fn attempt_of(mut report: Report, answer: String, trace: impl FnOnce() -> Named) -> Attempt {
+pub(super) fn attempt_of(mut report: Report, answer: String, trace: impl FnOnce() -> Named) -> Attempt {
     let Some(breach) = report.first_breach.take() else {
         let is_whole = report.count(Status::NotRun) == 0 && report.coverage.missing_outputs.is_empty();
         return if is_whole { Attempt::Passed(answer) } else { Attempt::Unjudged };
@@ -140,6 +148,15 @@ fn attempt_of(mut report: Report, answer: String, trace: impl FnOnce() -> Named)
         breach,
         trace: trace(),
     }))
+}
+
+/// The case of a port that crashed or hung before this stage.
+pub(super) fn never_given(case: &str, id: &StageId, reason: &str) -> (CaseReport, Breach) {
+    let message = format!("was never given: {reason}.");
+    let stage =
+        StageReport { status: Status::Fail, reason: Some(message.clone()), ..StageReport::not_run(id) };
+    let breach = Breach::new(message).placed(case, &stage.name);
+    (CaseReport { name: case.to_owned(), stages: vec![stage], ..CaseReport::default() }, breach)
 }
 
 fn pictures_of(input: &Input) -> Vec<Picture> {

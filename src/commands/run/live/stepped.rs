@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::calls::{self, IDS, MASK, POSITIONS, find};
 use super::patience::Patience;
 use super::requests::{self, Steps};
-use super::{Named, Quiet, SMALLEST, attempt_of, judge_quietly, pictures_of};
+use super::{Named, Quiet, SMALLEST, attempt_of, judge_quietly, never_given, pictures_of};
 use crate::error::{Error, Result, refuse};
 use crate::formats::dump;
 use crate::hunt::{Attempt, Care, Failure, Input, Space, Subject, Symptom};
@@ -55,12 +55,8 @@ impl Recording {
     /// The breach of a request that ended so.
     pub fn breach(&self, case: &str) -> Option<(CaseReport, Breach)> {
         let step = self.steps.len() - 1;
-        let message = format!("was never given: the port {}.", self.broken.as_ref()?.message);
         let id = Holds::named(Role::Output, &requests::step_name(step, "output.logits")).in_step(step);
-        let stage =
-            StageReport { status: Status::Fail, reason: Some(message.clone()), ..StageReport::not_run(&id) };
-        let breach = Breach::new(message).placed(case, &stage.name);
-        Some((CaseReport { name: case.to_owned(), stages: vec![stage], ..CaseReport::default() }, breach))
+        Some(never_given(case, &id, &format!("the port {}", self.broken.as_ref()?.message)))
     }
 }
 

@@ -6,7 +6,7 @@ use super::calls::{self, IDS, MASK, find};
 use super::patience::Patience;
 use super::requests::{self, Steps};
 use super::stepped::{Learnt, Stepped};
-use super::{Named, SMALLEST};
+use super::{Named, SMALLEST, hunt, narrow};
 use crate::commands::first_stages::FirstStages;
 use crate::commands::run::Run;
 use crate::error::{Result, refuse};
@@ -52,7 +52,7 @@ impl Run<'_> {
 
         let mut space = Space::of(&model, options.max_tokens.map(|most| most as usize), facts.most_tokens);
         space.most_sequences = space.most_sequences.min(facts.most_sequences.unwrap_or(usize::MAX));
-        self.narrow(&mut space, &facts.without);
+        narrow(&mut space, self.args, &facts.without, self.reporter);
         Ok(Stepped {
             child,
             oracle,
@@ -155,7 +155,7 @@ impl Run<'_> {
             );
         }
         let space = port.space.clone();
-        match self.hunt(port, &space, budget)? {
+        match hunt(port, &space, budget, self.reporter)? {
             Ending::Found(failure) if matches!(failure.symptom, Symptom::Breach(_)) => {
                 let steps = requests::split(failure.trace).pop().unwrap_or_default();
                 Ok(Recorded { whole: vec![(SMALLEST.into(), steps)], broken: Vec::new() })
@@ -176,9 +176,8 @@ impl Run<'_> {
     /// Under the model's names, where the port has its own.
     fn paired(&self, case: TracedCase, is_alone: bool) -> Result<TracedCase> {
         let file = if is_alone { "map.toml".to_owned() } else { format!("maps/{}.toml", case.name) };
-        if self.pair_by_value(&case, &file)?.is_none() {
-            return Ok(case);
-        }
+        let Some(pairing) = self.pair_by_value(&case)? else { return Ok(case) };
+        self.keep_pairing(&pairing, &case.name, &file)?;
         let trace = Trace::of(case.tensors, Some(&self.reporter.folder.join(file)))?;
         trace.into_case(&case.name, case.is_dtype_stated.then_some(case.dtype), None)
     }

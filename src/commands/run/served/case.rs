@@ -9,18 +9,19 @@ use crate::files::digest;
 use crate::judge::{self, Judged, Settings};
 use crate::plan::served::Arithmetic;
 use crate::plan::{Breach, BreachKind, CaseReport, Event, Events, Expectations, Holds, Plan, PlannedStage};
-use crate::plan::{Reference, RequestId, RequestPlan, Role, StageId, Status};
+use crate::plan::{Port, Reference, RequestId, RequestPlan, Role, StageId, Status};
 use crate::ports::recorded::Recorded;
 use crate::references::oracle::{Replies, ServedCase};
+use crate::tensor::Tensor;
 
 pub fn logprobs() -> StageId {
     Holds::named(Role::Output, "logprobs").in_prompt()
 }
 
-struct Against<'a> {
-    replies: &'a Replies,
-    plan: Plan,
-    arithmetic: Arithmetic,
+pub struct Against<'a> {
+    pub replies: &'a Replies,
+    pub plan: Plan,
+    pub arithmetic: Arithmetic,
 }
 
 impl Reference for Against<'_> {
@@ -61,8 +62,33 @@ impl Events for Watched<'_> {
     }
 }
 
+/// The server's side of each stage of a case.
+pub struct Given(Vec<(PlannedStage, Tensor)>);
+
+impl Given {
+    pub fn of(replies: &Replies) -> Result<Self> {
+        replies.given().map(Self)
+    }
+
+    pub fn logprobs(&self) -> Option<&Tensor> {
+        self.0.iter().find(|(stage, _)| stage.id == logprobs()).map(|(_, tensor)| tensor)
+    }
+
+    /// The logprobs are planned even where there are none, so that the case cannot pass without them.
+    pub fn stages(&self) -> Vec<PlannedStage> {
+        let lacking = self.logprobs().is_none().then(|| PlannedStage::alone(logprobs()));
+        self.0.iter().map(|(stage, _)| stage.clone()).chain(lacking).collect()
+    }
+
+    pub fn port(&self) -> impl Port {
+        Recorded(|_| {
+            Ok(self.0.iter().map(|(stage, tensor)| (stage.id.to_string(), tensor.clone())).collect())
+        })
+    }
+}
+
 impl Progress {
-    fn plan(&mut self, case: &ServedCase, stages: Vec<PlannedStage>) -> Plan {
+    pub(super) fn plan(&mut self, case: &ServedCase, stages: Vec<PlannedStage>) -> Plan {
         let plan =
             Plan::single(self.questions.len(), &case.name, RequestPlan { stages, ..Default::default() });
         self.questions.insert(case.name.clone(), digest::of(format!("{:?}", case.questions)));
@@ -84,14 +110,12 @@ impl ServedRun<'_> {
         precision: &mut Precision,
         progress: &mut Progress,
     ) -> Result<()> {
-        let (args, reporter, given) = (self.args, self.reporter, replies.given()?);
-        let own_logprobs = given.iter().find(|(stage, _)| stage.id == logprobs()).map(|(_, tensor)| tensor);
+        let (args, reporter, given) = (self.args, self.reporter, Given::of(replies)?);
+        let own_logprobs = given.logprobs();
         let is_measured =
             own_logprobs.map_or(Ok(false), |actual| precision.measure(replies, actual, reporter))?;
-        let mut stages: Vec<_> = given.iter().map(|(stage, _)| stage.clone()).collect();
-        stages.extend(own_logprobs.is_none().then(|| PlannedStage::alone(logprobs())));
         let reference =
-            Against { replies, plan: progress.plan(case, stages), arithmetic: precision.judged_as() };
+            Against { replies, plan: progress.plan(case, given.stages()), arithmetic: precision.judged_as() };
 
         let events = Watched {
             events: &self.events,
@@ -112,8 +136,7 @@ impl ServedRun<'_> {
             events: &events,
             ..args.verdict.settings(reporter)
         };
-        let tensors = || given.iter().map(|(stage, tensor)| (stage.id.to_string(), tensor.clone())).collect();
-        judge::judge(&mut Recorded(|_| Ok(tensors())), &reference, settings)?;
+        judge::judge(&mut given.port(), &reference, settings)?;
         progress.has_breach |= events.has_breach.get();
         if events.have_logprobs_passed.get() {
             progress.last_scored = Some(reference.plan.case);

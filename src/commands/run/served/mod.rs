@@ -1,6 +1,7 @@
 //! `parity run --port openai`: asks a server case after case, and judges each through the usual loop.
 
 mod case;
+mod driven;
 mod precision;
 
 use precision::Precision;
@@ -23,7 +24,7 @@ use crate::ports::adapter::weights::Shipped;
 use crate::ports::iree::fixture::DEFAULT_GEOMETRY;
 use crate::ports::iree::media::decode;
 use crate::ports::openai::{RUNTIME, Refusal, Server};
-use crate::references::oracle::{Demand, ModelOracle, ServedCase, ServerOracle};
+use crate::references::oracle::{Demand, ModelOracle, Replies, ServedCase, ServerOracle};
 use crate::report::Reporter;
 
 /// The oracle's name for the first case, in which a file's weights are judged.
@@ -44,6 +45,7 @@ fn refuse_other_flags(args: &RunArgs) -> Result<()> {
         ("--audio", args.sound.audio.is_some()),
         ("--ray", args.ray.is_some()),
         ("--fast", args.fast),
+        ("--step-seconds", args.adapter.live.step_seconds.is_some()),
         // The floor alone lets too much through for a pass to mean anything.
         ("--no-below-floor", args.no_below_floor),
     ];
@@ -51,6 +53,7 @@ fn refuse_other_flags(args: &RunArgs) -> Result<()> {
         refuse!("{flag} does not apply to a server. Leave it out with --port openai.");
     }
     args.module.check(&RUNTIME)?;
+    args.adapter.live.check(&RUNTIME, args.drives_port())?;
     crate::ports::adapter::Options { artifact: None, ..args.adapter.clone() }.check(&RUNTIME)
 }
 
@@ -124,7 +127,11 @@ impl ServedRun<'_> {
 
         let (mut precision, mut progress) =
             (Precision::new(args.port_args.dtype, file, &model), Progress::default());
-        let asked = self.ask_all(&oracle, &abilities, &mut precision, &mut progress);
+        let driven = match args.drives_port() {
+            true => self.drive(&oracle, &abilities, &mut precision, &mut progress),
+            false => Ok(()),
+        };
+        let asked = driven.and_then(|()| self.ask_all(&oracle, &abilities, &mut precision, &mut progress));
         self.describe(&model, &precision, &mut progress, shipped)?;
         asked?;
         self.conclude(&oracle, &precision, progress)
@@ -152,23 +159,38 @@ impl ServedRun<'_> {
         precision: &mut Precision,
         progress: &mut Progress,
     ) -> Result<()> {
-        while let Some(case) = oracle.next_case(!progress.has_breach)? {
-            self.reporter.send(Event::Activity(format!("asking the server: {}", case.purpose)));
-            let answers = self.server.ask(abilities, &case.questions, case.is_together)?;
-            match answers.refusal {
-                Some(refusal) => self.refused(&case, &refusal, progress)?,
-                None => self.judge_case(&case, &oracle.read(answers.replies)?, precision, progress)?,
-            }
-            if progress.has_breach && !self.args.verdict.keep_going {
-                break;
+        let stops = |progress: &Progress| {
+            progress.has_breach && (self.args.hunt.is_some() || !self.args.verdict.keep_going)
+        };
+        while !stops(progress)
+            && let Some(case) = oracle.next_case(!progress.has_breach)?
+        {
+            if let Some(replies) = self.ask(oracle, abilities, &case, progress)? {
+                self.judge_case(&case, &replies, precision, progress)?;
             }
         }
         Ok(())
     }
 
+    /// `None` if the server has refused what it may refuse.
+    fn ask(
+        &self,
+        oracle: &ServerOracle,
+        abilities: &Abilities,
+        case: &ServedCase,
+        progress: &mut Progress,
+    ) -> Result<Option<Replies>> {
+        self.reporter.send(Event::Activity(format!("asking the server: {}", case.purpose)));
+        let answers = self.server.ask(abilities, &case.questions, case.is_together)?;
+        match answers.refusal {
+            Some(refusal) => self.refused(case, &refusal, progress).map(|()| None),
+            None => oracle.read(answers.replies).map(Some),
+        }
+    }
+
     fn refused(&self, case: &ServedCase, refusal: &Refusal, progress: &mut Progress) -> Result<()> {
-        let Refusal { status, reason } = refusal;
-        let is_too_long = case.demand == Demand::LongContext && [400, 413, 422].contains(status);
+        let reason = &refusal.reason;
+        let is_too_long = case.demand == Demand::LongContext && refusal.is_of_the_input();
         match case.demand {
             _ if is_too_long => progress.unexercised.push(format!("{} ({reason})", case.purpose)),
             Demand::Pictures if self.args.partial => {

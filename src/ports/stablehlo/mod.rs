@@ -1,5 +1,7 @@
 //! A user's own StableHLO module, with its inputs. `operations/` runs and judges it.
 
+mod live;
+
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -13,8 +15,7 @@ use crate::formats::map_file;
 use crate::plan::ProgramListing;
 use crate::tensor::{DType, Tensor};
 
-/// Where there is a model, the module's exact evaluation is a trace of it.
-pub const RUNTIME: Runtime = Runtime { name: "stablehlo", read: trace::RUNTIME.read };
+pub const RUNTIME: Runtime = Runtime { name: "stablehlo", read: live::read };
 
 const BYTECODE_MAGIC: &[u8] = b"ML\xefR";
 const MODULE_EXTENSIONS: [&str; 3] = ["mlir", "mlirbc", "stablehlo"];
