@@ -94,7 +94,8 @@ def test_a_renamed_hook_of_transformers_is_refused(monkeypatch):
 
 
 def test_rust_and_python_know_the_same_messages():
-    lists = re.findall(r"^\w+! \{(.*?)^\}", (ROOT / "src/references/oracle/messages.rs").read_text(), re.M | re.S)
+    sources = "".join((ROOT / f"src/references/oracle/{name}.rs").read_text() for name in ("messages", "served"))
+    lists = re.findall(r"^\w+! \{(.*?)^\}", sources, re.M | re.S)
     assert set(re.findall(r"^ +(\w+)", "".join(lists), re.M)) == {
         kind.__name__ for kind in messages.Message.__subclasses__()
     }

@@ -71,8 +71,11 @@ def test_every_family_passes_its_whole_case_list_with_exact_tokens(parity, famil
     assert {"tokens@repeat", "decode.0.kv.1.value@reuse"} <= stages(result).keys()
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f16"])
-@pytest.mark.parametrize("family", FAMILIES)
+# f16 has the same graphs in another type, so one family stands for each kind of block. `./dev calibrate` runs them all.
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [*((family, "bf16") for family in FAMILIES), *((family, "f16") for family in ("qwen2_5_vl", "youtu_vl", "qwen3"))],
+)
 def test_every_family_passes_in_16_bits(parity, family, dtype):
     case = "two_images" if family in FAMILIES[:6] else "text_only"
     result = parity("run", *shallow(family), "--case", case, "--dtype", dtype, "--keep-tensors")

@@ -298,14 +298,14 @@ def test_a_right_graph_is_cleared_with_weights_bound_by_value(parity, tmp_path, 
 def test_a_module_with_dynamic_shapes_is_hunted_and_its_smallest_input_replayed(parity, tmp_path, gpt2):
     def forgetful(params, input_ids):
         positions = jax.numpy.arange(input_ids.shape[1])[None]
-        return Gpt2(2, 2)(params, jax.numpy.where(positions < 16, input_ids, 0))
+        return Gpt2(2, 2)(params, jax.numpy.where(positions < 2, input_ids, 0))
 
     ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, n", constraints=["n <= 32"]), np.int32)
     exported = jax.export.export(jax.jit(forgetful))(load_file(gpt2 / "model.safetensors"), ids)
     (tmp_path / "module.mlirbc").write_bytes(exported.mlir_module_serialized)
     words = ("--model", gpt2, "--port", "stablehlo", "--artifact", "module.mlirbc", "--no-diagnosis")
-    result = parity("hunt", *words, "--max-inputs", 100)
-    assert breach(result, "output.logits")["trigger"] == "fails from 17 tokens on; 16 passes"
+    result = parity("hunt", *words, "--max-tokens", 4)
+    assert breach(result, "output.logits")["trigger"] == "fails from 3 tokens on; 2 passes"
     breach(parity("run", *words, "--inputs", result.out / "smallest.safetensors"), "transformer.h.0")
 
 

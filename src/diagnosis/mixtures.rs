@@ -17,6 +17,8 @@ const CERTAIN_COSINE: f64 = 0.9;
 /// A port that is far more exact than a mixture does not have that mixture.
 const LEAST_SIZE: f64 = 0.3;
 
+/// Cutting toward zero shrinks a result, as many faults do. So such a mixture must have the error's size too.
+const SIZES_WHEN_CUT: std::ops::Range<f64> = 0.8..1.25;
 /// Or else the cosine must be this many standard errors above 0. Over many blocks, only the first ones round alike.
 const STANDARD_ERRORS: f64 = 8.0;
 /// A fixed scale moves FP8's grid, which repeats at each power of two. So many scales find it to 0.4%.
@@ -116,6 +118,18 @@ struct Trial {
     is_nearer: bool,
 }
 
+impl Trial {
+    fn cuts(&self) -> bool {
+        self.mixture.iter().any(|(_, value)| value.contains("_rz"))
+    }
+
+    fn explains(&self) -> bool {
+        self.is_nearer
+            && self.likeness.is_close()
+            && (!self.cuts() || SIZES_WHEN_CUT.contains(&self.likeness.size))
+    }
+}
+
 fn try_mixture(inquiry: &dyn Inquiry, judged: &Judged<'_>, mixture: Mixture) -> Result<Trial> {
     let (actual, stage) = (&judged.assessment.actual, judged.expected);
     let table: BTreeMap<_, _> = mixture.iter().map(|(key, value)| ((*key).into(), value.clone())).collect();
@@ -153,12 +167,12 @@ pub fn fitting(inquiry: &dyn Inquiry, judged: &Judged<'_>, is_narrow: bool) -> O
     {
         trials.extend(fixed_scales().filter_map(passing));
     }
-    let close = trials.into_iter().filter(|trial| trial.is_nearer && trial.likeness.is_close());
+    let close = trials.into_iter().filter(Trial::explains);
     let best = close
         .reduce(|best, trial| if trial.likeness.cosine > best.likeness.cosine { trial } else { best })?;
     let rules: Vec<_> = best.mixture.iter().map(|(key, value)| format!("{key:?} = {value:?}")).collect();
     Some(Fitting {
         table: format!("dtype = {{ {} }}", rules.join(", ")),
-        is_certain: best.likeness.cosine > CERTAIN_COSINE,
+        is_certain: best.likeness.cosine > CERTAIN_COSINE && !best.cuts(),
     })
 }

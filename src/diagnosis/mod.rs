@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::judge::contract::CONTRACT;
 use crate::judge::{Assessment, Judged, assess};
 use crate::plan::Rerun;
-use crate::plan::{Breach, BreachKind, Event, Events, Evidence, Holds, Num, Status};
+use crate::plan::{Breach, BreachKind, Event, Events, Evidence, Holds, Num, StageReport, Status};
 use crate::plan::{Expected, FittedPlace, Hypothesis, Inquiry, Noise, Outline, Pair, Place};
 use crate::tensor::{DType, Tensor};
 
@@ -38,6 +38,19 @@ fn judge_against(
         &Expected { dtype, longest_sum: stage.longest_sum, is_quantised: stage.is_quantised, ..other },
         None,
     )
+}
+
+/// Whether an edit brings the reference as near as its own rounding, and makes that too large to judge by.
+fn is_lost_in_rounding(edited: &StageReport, stage: &StageReport) -> bool {
+    const NOISIER: f64 = 2.0;
+    let is_noisier =
+        edited.noise_floor.zip(stage.noise_floor).is_some_and(|(own, usual)| own.0 > NOISIER * usual.0);
+    let is_near = edited.statistics.first().is_some_and(|whole| whole.ratio.0 <= whole.limit);
+    match edited.status {
+        Status::Pass => false,
+        Status::Fail => is_noisier && is_near,
+        Status::NotRun => edited.own_error.is_some_and(|error| error.0.is_finite() && error.0 > 0.0),
+    }
 }
 
 impl Diagnosis<'_> {
@@ -120,8 +133,7 @@ impl Diagnosis<'_> {
                 judge_against(&judged.assessment.actual, pair, judged.expected, judged.expected.dtype).report;
             let ratio = report.statistics.first().map(|whole| whole.ratio).or(report.own_error);
             passing.extend((report.status == Status::Pass).then_some(index));
-            let is_finite = ratio.is_some_and(|ratio| ratio.0.is_finite() && ratio.0 > 0.0);
-            too_noisy.extend((report.status == Status::NotRun && is_finite).then_some(index));
+            too_noisy.extend(is_lost_in_rounding(&report, &judged.assessment.report).then_some(index));
             tried.push((
                 index,
                 Evidence { name, detail, ratio: ratio.unwrap_or(Num(f64::NAN)), holds: false },

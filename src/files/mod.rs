@@ -2,8 +2,6 @@
 
 mod atomic;
 #[cfg(feature = "harness")]
-pub mod changes;
-#[cfg(feature = "harness")]
 pub mod digest;
 pub mod drafts;
 #[cfg(feature = "harness")]

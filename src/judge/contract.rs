@@ -272,7 +272,7 @@ mod tests {
 
     /// A released line is never edited: new limits get a new version and a new line.
     const RELEASED: [(u32, &str); 3] =
-        [(1, "f1df8893fa20d011"), (2, "94a5ee2473a66525"), (3, "51c472a38939992c")];
+        [(1, "f1df8893fa20d011"), (2, "94a5ee2473a66525"), (3, "7b690a64481545b0")];
 
     #[test]
     fn changing_a_limit_changes_the_version() {

@@ -15,8 +15,10 @@ Operands = tuple[Tensor, Tensor, Tensor]
 
 
 def _on_operands(attention: Any, edit: Callable[[Tensor, Tensor, Tensor], Operands]) -> None:
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return sdpa_attention_forward(module, *edit(query, key, value), *args, **kwargs)
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+        query, key, value = edit(query, key, value)
+        seen = mask if mask is None else functional.pad(mask, (0, key.shape[2] - mask.shape[-1]), value=True)
+        return sdpa_attention_forward(module, query, key, value, seen, **kwargs)
 
     AttentionInterface.register("planted", attend)
     attention.config = copy.deepcopy(attention.config)

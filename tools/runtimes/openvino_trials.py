@@ -33,7 +33,9 @@ def _is_right(precision: str, out: Path) -> bool:
 
     def dumped(source: Path, name: str) -> str:
         words = [python_of("openvino"), "-m", "runtimes.openvino_dump", source, out / f"{name}.npz", precision]
-        return subprocess.run(words, check=True, stdout=subprocess.PIPE, stderr=sys.stderr, text=True).stdout.strip()
+        return subprocess.run(
+            list(map(str, words)), check=True, stdout=subprocess.PIPE, stderr=sys.stderr, text=True
+        ).stdout.strip()
 
     def judged(name: str, title: str, *words: object) -> forked.Result:
         result = forked.run("run", "--model", MINILM, "--trace", out / f"{name}.npz", *words, "--out", out / title)

@@ -59,9 +59,10 @@ class Examination:
     adopted: WeightFormat | None = None
     # The cases so far. Only a run's first breach is explained, so by then these have passed.
     cases: list[Case] = field(default_factory=list)
+    first_logprobs: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
 
     def script_of(self, transcripts: list[Transcript]) -> ServedScript:
-        return ServedScript(self.oracle, transcripts, self.limits.lowest_logprob, self.adopted)
+        return ServedScript(self.oracle, transcripts, self.limits.lowest_logprob, self.adopted, self.first_logprobs)
 
 
 @dataclass
@@ -91,6 +92,8 @@ class Replies(Endpoint):
         self.shared, self.case, self._replies = shared, case, replies
         self.earlier, shared.cases = shared.cases, [*shared.cases, case]
         self.script = shared.script_of(transcripts) if transcripts else None
+        if self.script and not len(shared.first_logprobs):
+            shared.first_logprobs = self.script.logprobs
         self._truths: dict[Precision, tuple[Tensor, Chooser]] = {}
         self._pairs: dict[Arithmetic, Pair] = {}
         # Set once the case is judged.

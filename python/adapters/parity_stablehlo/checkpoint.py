@@ -10,7 +10,7 @@ from .errors import InputError
 from .link import Array
 from .measuring.results import Case
 from .program.arguments import some, title_of, words_of
-from .program.ir import Block, Type, Value, is_float
+from .program.ir import DTYPES, Block, Type, Value, is_float
 from .program.reading import Argument
 from .program.walk import Known, Walk
 from .reference import chains
@@ -117,7 +117,7 @@ def _input_named(argument: Argument) -> str | None:
 
 def token_arguments(arguments: list[Argument]) -> dict[str, int]:
     """The place of each input that has a value for every token. Integers with no such name are the ids."""
-    places = [at for at, one in enumerate(arguments) if one.type.is_array and 1 <= len(one.type.dims) <= 2]
+    places = [at for at, one in enumerate(arguments) if one.type.element in DTYPES and 1 <= len(one.type.dims) <= 2]
     found = {name: at for at in places if (name := _input_named(arguments[at]))}
     unnamed = [at for at in places if arguments[at].type.dtype.kind in "iu" and at not in found.values()]
     return {"input_ids": unnamed[0], **found} if unnamed else found

@@ -1,5 +1,6 @@
-"""A model's module with dynamic shapes, compiled once, as a port that makes one forward call at a time."""
+"""A model's module with dynamic shapes, as a port that makes one forward call at a time."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,30 +44,40 @@ class LiveModule:
         if program.keeps_state:
             raise InputError("it keeps state between calls, and a hunt knows no way to clear that. Use `parity run`.")
         self._results, self._widths = program.body.results, weights.widths()
-        self._program = self._compiled(job, folder / "program", source)
+        self._folder, self._compiler = folder, Compiler(job["compiler"], tuple(job["flags"]), job["threads"])
+        self._programs: dict[str, runtime.Compiled] = {}
+        changes = []
+        try:
+            self._compiled("program", lambda: module.text() if parsing.is_portable(source) else source)
+        except CompileError as error:
+            changes.append(f"it is compiled anew for each shape. With its dynamic ones, {error}")
         self._runtime = runtime.Runtime(job["device"], job["threads"])
         self._runtime.check_device()
 
         without = ["decode", "pictures", *["batches"] * (self._dims[:-1] != (DYNAMIC,))]
         without += ["padding"] * ("attention_mask" not in places)
         element = type_of(program).element
-        facts = Facts({"iree": runtime.VERSION}, dtype=element if element in _NARROW else "f32", without=without)
+        facts = Facts({"iree": runtime.VERSION}, changes, element if element in _NARROW else "f32", without=without)
         self.port = Port(self._step, facts)
 
-    def _compiled(self, job: dict[str, Any], kept: Path, source: bytes) -> runtime.Compiled:
-        """`kept` is the user's own `.vmfb`, or else saves a restarted port from compiling again."""
-        if not kept.exists():
-            compiler = Compiler(job["compiler"], tuple(job["flags"]), job["threads"])
-            try:
-                kept.write_bytes(compiler.compile(self._module.text() if parsing.is_portable(source) else source))
-            except CompileError as error:
-                raise InputError(f"with its dynamic shapes, {error}. Judge one shape with `parity run`.") from None
-        return runtime.Compiled(kept.read_bytes())
+    def _compiled(self, name: str, source: Callable[[], bytes | str]) -> runtime.Compiled:
+        """Its file is the user's own `.vmfb`, or else saves a restarted port from compiling again."""
+        if name not in self._programs:
+            if not (file := self._folder / name).exists():
+                file.write_bytes(self._compiler.compile(source()))
+            self._programs[name] = runtime.Compiled(file.read_bytes())
+        return self._programs[name]
+
+    def _call(self, inputs: list[Array], shape: tuple[int, ...]) -> list[Array]:
+        if dynamic := self._programs.get("program"):
+            return self._runtime.call(dynamic, self._module.entry, inputs, self._results)
+        static = self._compiled("x".join(map(str, shape)), lambda: self._module.fixed_by(inputs).text())
+        return self._runtime.call(static, "main", inputs, self._results)
 
     def _step(self, call: dict[str, Array], _: None) -> tuple[dict[str, Array], None]:
         inputs = self._inputs | checkpoint.fed(self._module.arguments, call)
         try:
-            output = self._runtime.call(self._program, self._module.entry, list(inputs.values()), self._results)[0]
+            output = self._call(list(inputs.values()), call["input_ids"].shape)[0]
         except CannotRunError as error:
             raise StepFailedError(f"stopped: {error}") from None
         return {checkpoint.output_name(output, self._widths): output[None] if len(self._dims) == 1 else output}, None

@@ -1,6 +1,7 @@
 //! `parity run`: puts a system under test, a reference and the judge together.
 
 mod args;
+mod changes;
 mod describe;
 mod dispatch;
 mod guide;

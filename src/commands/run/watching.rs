@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use super::changes::Changes;
 use super::{RunArgs, run};
 use crate::commands::Context;
 use crate::error::{Result, refuse};
-use crate::files::changes::Changes;
 use crate::files::{folders, watch};
 use crate::formats;
 use crate::plan::Report;

@@ -1,4 +1,4 @@
-//! A model's module with dynamic shapes, compiled once and called on whatever inputs a hunt chooses.
+//! A model's module with dynamic shapes, called on whatever inputs a hunt chooses.
 
 use serde_json::json;
 

@@ -58,7 +58,8 @@ impl Trace {
     /// Unless the dump has the names of a trace, any tensor may be an input, which only the model can tell.
     pub fn may_have_inputs(&self) -> bool {
         let may_be_ids = |(name, tensor): &(String, Tensor)| name != "tokens" && !tensor.dtype().is_float();
-        let has_own_names = self.stages.len() > 1 && !self.stages.iter().any(|(name, _)| is_result(name));
+        let floats = self.stages.iter().filter(|(_, tensor)| tensor.dtype().is_float()).count();
+        let has_own_names = floats > 1 && !self.stages.iter().any(|(name, _)| is_result(name));
         !self.inputs.is_empty() || has_own_names || self.stages.iter().any(may_be_ids)
     }
 

@@ -80,6 +80,7 @@ class ServedScript(CallScript):
         transcripts: list[Transcript],
         lowest: float,
         weight_format: WeightFormat | None,
+        earlier_logprobs: Tensor,
     ) -> None:
         super().__init__(oracle, transcripts[0].query.request)
         self.transcripts, self.weight_format, self._lowest = transcripts, weight_format, lowest
@@ -95,7 +96,9 @@ class ServedScript(CallScript):
             self._ids[at, : len(row.logprobs)] = torch.tensor(list(row.logprobs), dtype=torch.long)
             self.port[at, : len(row.logprobs)] = torch.tensor(list(row.logprobs.values()), dtype=torch.float64)
         self.is_listed = torch.arange(width) < torch.tensor([len(row.logprobs) for _, row in self.rows])[:, None]
-        self._written = _as_written(self.port.clamp_(min=lowest)[self.is_listed])
+        # A case of a few tokens cannot show by itself how the server writes its numbers.
+        self.logprobs = torch.cat([earlier_logprobs, self.port.clamp_(min=lowest)[self.is_listed]])
+        self._written = _as_written(self.logprobs)
 
     def places(self) -> tuple[Tensor, Tensor]:
         """Each row's transcript, and the position of the token that it is computed from."""

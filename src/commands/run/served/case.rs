@@ -1,38 +1,15 @@
-//! One case's replies as both sides of the judging loop.
+//! Judges and explains one case of a server.
 
 use std::cell::Cell;
 
-use super::{Precision, Progress, ServedRun};
+use super::precision::Precision;
+use super::sides::{Against, Given, logprobs};
+use super::state::{Progress, ServedRun};
 use crate::diagnosis::Diagnosis;
 use crate::error::Result;
-use crate::files::digest;
 use crate::judge::{self, Judged, Settings};
-use crate::plan::served::Arithmetic;
-use crate::plan::{Breach, BreachKind, CaseReport, Event, Events, Expectations, Holds, Plan, PlannedStage};
-use crate::plan::{Port, Reference, RequestId, RequestPlan, Role, StageId, Status};
-use crate::ports::recorded::Recorded;
+use crate::plan::{Breach, BreachKind, CaseReport, Event, Events, Holds, PlannedStage, Role, Status};
 use crate::references::oracle::{Replies, ServedCase};
-use crate::tensor::Tensor;
-
-pub fn logprobs() -> StageId {
-    Holds::named(Role::Output, "logprobs").in_prompt()
-}
-
-pub struct Against<'a> {
-    pub replies: &'a Replies,
-    pub plan: Plan,
-    pub arithmetic: Arithmetic,
-}
-
-impl Reference for Against<'_> {
-    fn plans(&self) -> Result<Vec<Plan>> {
-        Ok(vec![self.plan.clone()])
-    }
-
-    fn open(&self, _: &Plan, _: RequestId) -> Result<Box<dyn Expectations + '_>> {
-        self.replies.open(self.arithmetic)
-    }
-}
 
 /// Notes how a case goes.
 struct Watched<'a> {
@@ -59,40 +36,6 @@ impl Events for Watched<'_> {
             _ => {}
         }
         self.events.send(event);
-    }
-}
-
-/// The server's side of each stage of a case.
-pub struct Given(Vec<(PlannedStage, Tensor)>);
-
-impl Given {
-    pub fn of(replies: &Replies) -> Result<Self> {
-        replies.given().map(Self)
-    }
-
-    pub fn logprobs(&self) -> Option<&Tensor> {
-        self.0.iter().find(|(stage, _)| stage.id == logprobs()).map(|(_, tensor)| tensor)
-    }
-
-    /// The logprobs are planned even where there are none, so that the case cannot pass without them.
-    pub fn stages(&self) -> Vec<PlannedStage> {
-        let lacking = self.logprobs().is_none().then(|| PlannedStage::alone(logprobs()));
-        self.0.iter().map(|(stage, _)| stage.clone()).chain(lacking).collect()
-    }
-
-    pub fn port(&self) -> impl Port {
-        Recorded(|_| {
-            Ok(self.0.iter().map(|(stage, tensor)| (stage.id.to_string(), tensor.clone())).collect())
-        })
-    }
-}
-
-impl Progress {
-    pub(super) fn plan(&mut self, case: &ServedCase, stages: Vec<PlannedStage>) -> Plan {
-        let plan =
-            Plan::single(self.questions.len(), &case.name, RequestPlan { stages, ..Default::default() });
-        self.questions.insert(case.name.clone(), digest::of(format!("{:?}", case.questions)));
-        Plan { prompt: case.purpose.clone(), ..plan }
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use super::case::{Against, Given, logprobs};
-use super::{Precision, Progress, ServedRun};
+use super::precision::Precision;
+use super::sides::{Against, Given, logprobs};
+use super::state::{Progress, ServedRun};
 use crate::commands::run::live::{self, Named, SMALLEST, attempt_of, judge_quietly};
 use crate::error::{Error, Result, refuse};
 use crate::files::digest;

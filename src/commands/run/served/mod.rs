@@ -3,13 +3,16 @@
 mod case;
 mod driven;
 mod precision;
+mod sides;
+mod state;
 
 use precision::Precision;
+use state::{Progress, ServedRun};
 
 use super::{RunArgs, describe_checkpoint};
-use crate::checkpoint::{Checkpoint, Needs};
+use crate::checkpoint::Needs;
 use crate::commands::first_stages::FirstStages;
-use crate::commands::lock::{Lock, Pin};
+use crate::commands::lock::Lock;
 use crate::commands::{Context, weights};
 use crate::error::{Error, Result, refuse};
 use crate::files::digest;
@@ -25,7 +28,6 @@ use crate::ports::iree::fixture::DEFAULT_GEOMETRY;
 use crate::ports::iree::media::decode;
 use crate::ports::openai::{RUNTIME, Refusal, Server};
 use crate::references::oracle::{Demand, ModelOracle, Replies, ServedCase, ServerOracle};
-use crate::report::Reporter;
 
 /// The oracle's name for the first case, in which a file's weights are judged.
 const FIRST_CASE: &str = "alone";
@@ -84,26 +86,6 @@ pub fn run(args: &RunArgs, context: &Context, stopwatch: &Stopwatch) -> Result<R
         reporter.send(Event::Provenance(Provenance::Seconds(stopwatch.seconds())));
         judged
     })
-}
-
-struct ServedRun<'a> {
-    args: &'a RunArgs,
-    server: &'a Server,
-    checkpoint: &'a Checkpoint,
-    pin: Option<&'a Pin>,
-    reporter: &'a Reporter,
-    events: FirstStages<'a>,
-}
-
-/// What the cases so far have left behind.
-#[derive(Default)]
-struct Progress {
-    /// The hash of each case's questions, by its name. There is one for each case of the report.
-    questions: std::collections::BTreeMap<String, String>,
-    has_breach: bool,
-    /// The latest case whose logprobs passed.
-    last_scored: Option<usize>,
-    unexercised: Vec<String>,
 }
 
 impl ServedRun<'_> {
@@ -247,7 +229,7 @@ impl ServedRun<'_> {
         self.events.send(Event::Coverage(coverage));
         let shortfall = precision.shortfall().or(standing.shortfall).filter(|_| !progress.has_breach);
         if let (Some(reason), Some(case)) = (shortfall, progress.last_scored) {
-            self.reporter.send(Event::Unjudged { case, stage: case::logprobs(), reason });
+            self.reporter.send(Event::Unjudged { case, stage: sides::logprobs(), reason });
         }
         Ok(())
     }

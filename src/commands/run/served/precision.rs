@@ -1,6 +1,6 @@
 //! What precision a server really has: the finest arithmetic whose floor its first logprobs are well within.
 
-use super::case::logprobs;
+use super::sides::logprobs;
 use crate::error::Result;
 use crate::judge::RowErrors;
 use crate::judge::contract::CONTRACT;

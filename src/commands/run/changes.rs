@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::folders;
-use super::watch::Stamp;
+use crate::files::folders;
+use crate::files::watch::Stamp;
 use crate::host::writers;
 
 const PAUSE: Duration = Duration::from_millis(20);
