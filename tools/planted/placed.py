@@ -101,9 +101,10 @@ def shards(chance: random.Random, members: Members) -> Planted:
         return (output.float().unflatten(-1, (count, -1)) * scales).flatten(-2).to(output.dtype)
 
     module.register_forward_hook(edit)
-    return Planted(
-        f"{path} has {count} scales in each row", f"sharded ({count}|{'two' if count == 2 else 'four'}) ways"
-    )
+    pattern = f"sharded ({count}|{'two' if count == 2 else 'four'}) ways"
+    if getattr(members.get(path.rpartition(".")[0]), "head_dim", 0) * count == module.weight.numel():
+        pattern += rf"|each head .*`{re.escape(path)}`|`{re.escape(path)}` .*each head"
+    return Planted(f"{path} has {count} scales in each row", pattern)
 
 
 def low_rank(chance: random.Random, members: Members) -> Planted:
@@ -111,7 +112,8 @@ def low_rank(chance: random.Random, members: Members) -> Planted:
     rank = chance.choice([1, 2, 4])
     change = torch.randn(module.out_features, rank) @ torch.randn(rank, module.in_features)
     module.weight += (0.3 * module.weight.float().norm() / change.norm() * change).to(module.weight.dtype)
-    return Planted(f"{path} has a change of rank {rank}", rf"{re.escape(path)}`.* rank {rank}\b")
+    bounds = "|".join(map(str, range(rank, 17)))
+    return Planted(f"{path} has a change of rank {rank}", rf"{re.escape(path)}`.* rank ({bounds}) or less")
 
 
 def _has_stacked_experts(module: Any) -> bool:

@@ -204,6 +204,7 @@ def in_common(sentences: list[str]) -> str:
         return sentences[0]
     room = min(map(len, split)) - 1
     start = min(_shared_start(split), room)
+    start -= start > 0 and split[0][start - 1] == "the"
     end = min(_shared_start([words[::-1] for words in split]), room - start)
     middles = [" ".join(words[start : len(words) - end]) for words in split]
     if len(middles) > SPELT_RIVALS:

@@ -12,9 +12,15 @@ def is_within(path: str, outer: str) -> bool:
     return not outer or path == outer or path.startswith(f"{outer}.")
 
 
+def _repeats(module: nn.Module) -> bool:
+    """A sequence of blocks of one kind, as timm has them, is a list of layers. Most sequences are one MLP."""
+    members = list(module.children()) if isinstance(module, nn.Sequential) else []
+    return len(members) > 1 and len({type(one) for one in members}) == 1 and bool(list(members[0].children()))
+
+
 def members_of_lists(modules: dict[str, nn.Module], lists: tuple[type[nn.Module], ...]) -> list[str]:
     """Of every list, however deep."""
-    holders = [(path, module) for path, module in modules.items() if isinstance(module, lists)]
+    holders = [(path, module) for path, module in modules.items() if isinstance(module, lists) or _repeats(module)]
     return [f"{path}.{name}".lstrip(".") for path, module in holders for name, _ in module.named_children()]
 
 

@@ -37,7 +37,7 @@ from ..protocol.stages import PlannedStage, Role, Stage
 from ..protocol.wire import Endpoint
 from ..scripts.served.cases import SHORT, Case
 from ..scripts.served.queries import Queries
-from ..scripts.served.script import LOGPROBS, ServedScript, Transcript
+from ..scripts.served.script import LOGPROBS, ServedScript, Transcript, unrounded
 from ..scripts.served.weight_formats import WeightFormat
 from .inquiry import Pair
 from .session import Arrival, Totals
@@ -146,7 +146,9 @@ class Replies(Endpoint):
                 self._truths[precision] = self.script.computed(precision).tensor, chooser
         truth, chooser = self._truths[precision]
         if arithmetic not in self._pairs:
-            with choosing(Chooser(leader=chooser.made)):
+            # Logprobs with few digits fit any arithmetic, and so are no evidence of a fine one.
+            written = self.script.written if arithmetic.dtype == COARSEST.dtype else unrounded
+            with choosing(Chooser(leader=chooser.made)), patch.object(self.script, "written", written):
                 baseline = self.script.computed(Precision(arithmetic.dtype), _mixed(arithmetic)).tensor
             self._pairs[arithmetic] = Pair(truth, baseline)
         return self._pairs[arithmetic]

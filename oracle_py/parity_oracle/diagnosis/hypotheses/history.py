@@ -81,6 +81,8 @@ def _with_unwritten(context: StageContext, paths: list[str], count: float) -> Ch
         mask = functional.pad(mask, (0, 1), value=math.log(count) if count > 0 else -math.inf)
         key, value = (functional.pad(one, (0, 0, 0, 1)) for one in (key, value))
         kwargs.pop("attention_mask", None)
+        if (bias := kwargs.get("position_bias")) is not None:
+            kwargs["position_bias"] = functional.pad(bias, (0, 1))
         return real(module, query, key, value, mask, *args[PLACES["attention_mask"] + 1 :], **kwargs)
 
     return Change(functions={"attention": attend}, patched=paths)

@@ -126,7 +126,9 @@ def _weights(context: StageContext, path: str) -> Iterator[tuple[str, Change]]:
         ),
         "gives every chosen expert the same weight": lambda weights: weights.mean(-1, keepdim=True).expand_as(weights),
         "gives every chosen expert the weight 1": torch.ones_like,
-        "loses each row's least expert, as if `top_k` were one less": lambda weights: weights.scatter(-1, weights.argsort(-1)[..., :1], 0.0),
+        "loses each row's least expert, as if `top_k` were one less": lambda weights: weights.scatter(
+            -1, weights.argsort(-1)[..., :1], 0.0
+        ),
     }
     yield from ((words, Change({path: partial(edited, edit)})) for words, edit in edits.items())
 

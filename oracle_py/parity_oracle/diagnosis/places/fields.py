@@ -19,6 +19,8 @@ PARTS = (8, 4, 2)
 HIGHEST_RANK = 16
 # A rank ends where the singular values fall by this factor.
 RANK_GAP = 2.0
+# A rank is too low if its fit leaves this part of the error, and more than so many floors.
+LEFT_AT_A_RANK, ROUNDING_FLOORS = 0.05, 2.0
 FEWEST_ROWS_FOR_A_RANK = 16
 
 
@@ -117,7 +119,8 @@ class LowRankField(Field):
         scaled = torch.where(self._row_scale > 0, inputs / self._row_scale, 0)
         self._basis = torch.linalg.qr(scaled).Q
         self._span = min(inputs.shape[1], int((rows.members & site.labels.is_real).sum()))
-        self._take_rank(min(HIGHEST_RANK, self._span // 3, site.width // 3))
+        self._highest, self._lowest = min(HIGHEST_RANK, self._span // 3, site.width // 3), 1
+        self._take_rank(self._highest)
 
     def _take_rank(self, rank: int) -> None:
         self.rank, self._solver = max(1, rank), None
@@ -130,7 +133,9 @@ class LowRankField(Field):
 
     def _start(self, objective: Objective) -> list[Tensor]:
         left, sizes, right = self._factors()
-        roots = (sizes[: self.rank] / objective.size * (1 if self.left < math.inf else 0.1)).sqrt()
+        # A term of size zero would have no gradient.
+        sizes = sizes[: self.rank].clamp(min=1e-3 * float(sizes[0]))
+        roots = (sizes / objective.size * (1 if self.left < math.inf else 0.1)).sqrt()
         return [(left[:, : self.rank] * roots).contiguous(), (roots[:, None] * right[: self.rank]).contiguous()]
 
     def _numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
@@ -140,8 +145,14 @@ class LowRankField(Field):
         super().fit(objective, runs)
         sizes = self._factors()[1][: self.rank]
         is_clear_drop = (sizes[:-1] > RANK_GAP * sizes[1:]) & (sizes[1:] < 0.2 * sizes[0])
+        is_clear_drop[: self._lowest - 1] = False
         if is_clear_drop.any():
             self._take_rank(int(is_clear_drop.int().argmax()) + 1)
+            self.has_settled = False
+        elif self.rank < self._highest and self.left > max(LEFT_AT_A_RANK * objective.unfitted, ROUNDING_FLOORS):
+            # A faint term was dropped before the fit had found it.
+            self._lowest = self.rank + 1
+            self._take_rank(min(self._highest, self.rank + 2))
             self.has_settled = False
 
 

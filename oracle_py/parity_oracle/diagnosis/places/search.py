@@ -20,12 +20,13 @@ from .labels import Grids
 from .objective import Objective, Slopes
 from .patches import Patch, lost_pages, patch_of
 from .sites import Kind, Site, SiteFinder, partial_product
+from .tiles import likeliest_tile
 
 Ideas = list[Hypothesis | Fit]
 
 # Each round fits so many of the best fields, with so many runs each.
 ROUNDS = ((16, 4), (6, 8), (3, 16), (2, 24))
-LOW_RANK_ROUNDS = ((8, 8), (2, 24), (1, 48))
+LOW_RANK_ROUNDS = ((16, 6), (2, 24), (1, 32), (1, 32))
 # The best fields of a round are each turned into an exact edit.
 PATCHED = 3
 # The sites' tensors are held several times over, so they may have this many elements in all.
@@ -73,6 +74,16 @@ class PlaceSearch:
         self._fields += added
         return added
 
+    def _matrices(self) -> list[tuple[tuple[Site, Slopes], tuple[Site, Slopes]]]:
+        """The input and the output of each."""
+        inputs = {site.path: (site, slopes) for site, slopes in self.slopes.items() if site.kind is Kind.INPUT}
+        outputs = [(site, slopes) for site, slopes in self.slopes.items() if site.kind is Kind.OUTPUT]
+        return [
+            (inputs[site.path], (site, slopes))
+            for site, slopes in outputs
+            if site.is_of_a_matrix and site.path in inputs
+        ]
+
     def first_look(self) -> Iterator[Ideas]:
         """With no fit: one run and its gradients show a plain edit, such as a lost head."""
         sizes = itertools.accumulate(len(site.labels) * site.width for site in self._sites)
@@ -88,6 +99,9 @@ class PlaceSearch:
         self._fields.sort(key=lambda field: -field.promise)
         for shape in GAINS:
             yield from self._patch([field for field in self._fields if field.shape is shape])
+        tiles = (likeliest_tile(self._context.modules[pair[0][0].path], *pair) for pair in self._matrices())
+        for _, patch in sorted(filter(None, tiles), key=lambda tile: -tile[0])[:PATCHED]:
+            yield from self._spread(patch, PROMISING_LIST)
         for field in self._fields:
             is_cached = field.site.kind in (Kind.CACHE, Kind.SIGHT) and len(field.site.labels) > len(self.labels)
             for patch in lost_pages(field) if is_cached and field.shape is Shape.ROW_GAINS else ():
@@ -99,10 +113,11 @@ class PlaceSearch:
             return
         yield from self._race(ROUNDS, lambda field: field.shape is not Shape.LOW_RANK)
         if not self._holding():
-            inputs = {site.path: slopes.value for site, slopes in self.slopes.items() if site.kind is Kind.INPUT}
-            for site, slopes in self.slopes.items():
-                if site.kind is Kind.OUTPUT and site.is_of_a_matrix and site.path in inputs:
-                    self._fields += low_rank_at(site, slopes, self._rows_of(site), inputs[site.path])
+            matrices = [(site, slopes, taken.value) for (_, taken), (site, slopes) in self._matrices()]
+            low = [
+                one for site, slopes, taken in matrices for one in low_rank_at(site, slopes, self._rows_of(site), taken)
+            ]
+            self._fields += sorted(low, key=lambda field: -field.promise)
             yield from self._race(LOW_RANK_ROUNDS, lambda field: field.shape is Shape.LOW_RANK)
         yield from self._fit_rivals()
 
@@ -173,7 +188,8 @@ class PlaceSearch:
     def _holding(self) -> list[Field]:
         """The smallest first, and then those that fit alike with not many more numbers."""
         objective = self._objective
-        if not objective:
+        # The rows that a fit may leave to a router's near-ties can be all that is wrong.
+        if not objective or objective.unfitted <= self._honest:
             return []
 
         def honest(field: Field) -> float:

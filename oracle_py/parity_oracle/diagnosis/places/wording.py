@@ -72,11 +72,11 @@ def _other_experts(field: Field, router: str) -> str | None:
     )
 
 
-def _alone(field: Field, title: str, variance: float, router: str) -> str | None:
+def _alone(field: Field, title: str, variance: float, router: str, with_rows: bool) -> str | None:
     site, parts = field.site, field.size[1]
     channels = _extent(field, 0, variance, lambda one: rules.for_channels(one, site.noun, site.head))
     what = f"{channels} of {title}" if channels else title
-    is_by_row = field.shape in (Shape.ROW_GAINS, Shape.PART_GAINS)
+    is_by_row = with_rows and field.shape in (Shape.ROW_GAINS, Shape.PART_GAINS)
     rows = _extent(field, 1, variance, lambda one: rules.for_rows(one, site.labels)) if is_by_row else None
     within = f", in {rows}" if rows else ""
     if isinstance(field, LowRankField):
@@ -111,9 +111,12 @@ def shared_by(fields: list[Field], context: StageContext, noise: float) -> str |
     router = f"the router {context.spelt(context.routers)}" if len(context.routers) == 1 else "the router"
     if best.site.kind is Kind.ROUTING or all(field.shape is best.shape for field in fields):
         titles = list(dict.fromkeys(field.site.title for field in fields if field.shape is best.shape))
-        alike = {_alone(field, "", variance, router) for field in fields if field.shape is best.shape}
-        if len(alike) == 1 and len(titles) <= 3:
-            return _alone(best, " or ".join(titles), variance, router)
+        for with_rows in (True, False) if len(titles) <= 3 else ():
+            if (
+                len({_alone(field, "", variance, router, with_rows) for field in fields if field.shape is best.shape})
+                == 1
+            ):
+                return _alone(best, " or ".join(titles), variance, router, with_rows)
     inner = (path for path in context.span if path and path != context.tap.module)
     common = next((path for path in inner if all(is_within(field.site.path, path) for field in fields)), None)
     return f"the error arises in {context.spelt([common])}" if common else None

@@ -27,6 +27,22 @@ class Assignment:
         return {*(piece.source for piece in self.pieces()), *(name for name, _ in self.inputs.values())}
 
 
+def complete_head(pairs: dict[str, Paired], pool: Pool, heads: list[str]) -> None:
+    """Logits that are dumped twice, the second time widened, show in which dtype the port computes."""
+    logits = pairs.get("output.logits")
+    if not logits or len(heads) != 1 or heads[0] in pairs or len(logits.match.pieces) != 1:
+        return
+    (own,), taken = logits.match.pieces, Taken(piece for paired in pairs.values() for piece in paired.match.pieces)
+    for piece in (piece for piece in pool.shapes if piece == Piece(piece.source) and taken.allows(piece)):
+        is_other_dtype = pool.tensors[piece.source].dtype != pool.tensors[own.source].dtype
+        if is_other_dtype and pool.shapes[piece] == pool.shapes[own] and pool.values(piece).equal(pool.values(own)):
+            by_width = sorted((own, piece), key=lambda one: "16" not in pool.tensors[one.source].dtype)
+            pairs[heads[0]], pairs["output.logits"] = (
+                replace(logits, match=replace(logits.match, pieces=(one,))) for one in by_width
+            )
+            return
+
+
 def layer_forms(name: str, layer: int) -> set[tuple[str, str, int]]:
     """Each number in the name that may count the layers: what is around it, and what it counts from."""
     numbers = (number for number in NUMBER.finditer(name) if int(number[0]) - layer in (0, 1))

@@ -68,7 +68,9 @@ class StepPairer:
         terms = replace(walked.walk.terms, bold_after=None)
         is_lost = not walked.walk.is_result_near or len(set(walked.far) & walked.walk.units) > 1
         for near in (near for near in LOOSER if near > terms.near and is_lost):
-            if (looser := self.walk(replace(terms, near=near))).is_whole and len(looser.pairs) > len(walked.pairs):
+            looser = self.past_faults(replace(terms, near=near))
+            has_one_fault_at_most = looser and looser.walk.is_result_near and len(looser.far) <= 1
+            if looser and has_one_fault_at_most and len(looser.pairs) > len(walked.pairs):
                 return looser
         return walked
 

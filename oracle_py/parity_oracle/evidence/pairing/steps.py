@@ -18,7 +18,7 @@ from ...scripts.calls import ABOUT_THE_CACHE, Call, as_argument
 from ...scripts.driver import Driver
 from ...scripts.names import Name, parse, without_step
 from ..alignment.planning import BAD_ARGUMENTS
-from .assignment import Assignment, complete_by_names
+from .assignment import Assignment, complete_by_names, complete_head
 from .inputs import Guess, Guesser
 from .map_text import as_map
 from .pieces import Cutter, Piece
@@ -219,6 +219,8 @@ class _Pairer:
             self._ids_of_marked_steps(step.script.driver.calls[0].batch)
         else:
             self._later_calls(step.script, walked)
+        if len(step.script.driver.calls) == 1:
+            complete_head(self.assignment.pairs, self._pool, list(self._oracle.heads))
         is_surely_wrong = any(one.match.error > SURELY_WRONG * self._near for one in self.assignment.pairs.values())
         logits = walked.walk.logits
         if rival:

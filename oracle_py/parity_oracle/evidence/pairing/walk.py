@@ -187,6 +187,20 @@ class Walk(Pass):
         match = self._proven_input(forward, given, key, count) if self._is_wanted(source) else None
         return self._take(source, match, given[key]) if match else None
 
+    def _give_back_rows(self, block: str, reference: Tensor) -> None:
+        """A block may join its modules' rows. A tensor of its size is then its own, and no module's with padding."""
+
+        def is_the_blocks(piece: Piece) -> bool:
+            is_of_its_size = self._pool.shapes[Piece(piece.source)].numel() == reference.numel()
+            return is_of_its_size and any(cut.is_of_tokens for cut in piece.cuts)
+
+        inner = [name for name in self.pairs if is_within(name.partition(":")[0], block)]
+        if wrong := [name for name in inner if any(map(is_the_blocks, self.pairs[name].match.pieces))]:
+            self.pairs = {name: one for name, one in self.pairs.items() if name not in wrong}
+            self.taken = Taken(
+                {*self.terms.taken, *(piece for one in self.pairs.values() for piece in one.match.pieces)}
+            )
+
     def _output_of(self, name: str, path: str, reference: Tensor) -> Tensor | None:
         if path in self._oracle.heads:
             self._heads[name] = reference
@@ -194,6 +208,7 @@ class Walk(Pass):
         inner_name = self._seen.get(id(reference), (None, ""))[1]
         if path in self._blocks:
             self._blocks_run += 1
+            self._give_back_rows(path, reference)
             # A block may return what its last module gave.
             if inner_name and is_within(inner_name, path) and not inner_name.endswith(":input"):
                 self._seen[id(reference)] = reference, name

@@ -43,6 +43,10 @@ class Transcript:
     rows: list[Row] = field(default_factory=list)
 
 
+def unrounded(logprobs: Tensor) -> Tensor:
+    return logprobs
+
+
 def _as_written(values: Tensor) -> Callable[[Tensor], Tensor]:
     """How a server has rounded its logprobs themselves."""
     if len(values.unique()) >= FEWEST_VALUES:
@@ -52,7 +56,7 @@ def _as_written(values: Tensor) -> Callable[[Tensor], Tensor]:
         for decimals in range(MOST_DECIMALS + 1):
             if torch.allclose(values.round(decimals=decimals), values, rtol=0, atol=1e-12):
                 return partial(torch.round, decimals=decimals)
-    return lambda own: own
+    return unrounded
 
 
 @dataclass
@@ -98,7 +102,7 @@ class ServedScript(CallScript):
         self.is_listed = torch.arange(width) < torch.tensor([len(row.logprobs) for _, row in self.rows])[:, None]
         # A case of a few tokens cannot show by itself how the server writes its numbers.
         self.logprobs = torch.cat([earlier_logprobs, self.port.clamp_(min=lowest)[self.is_listed]])
-        self._written = _as_written(self.logprobs)
+        self.written = _as_written(self.logprobs)
 
     def places(self) -> tuple[Tensor, Tensor]:
         """Each row's transcript, and the position of the token that it is computed from."""
@@ -125,7 +129,7 @@ class ServedScript(CallScript):
         return super().arguments(index) | {"attention_mask": torch.ones_like(self.driver.calls[0].given["input_ids"])}
 
     def add_taps(self, step: Step, index: int, is_truth: bool) -> None:
-        view = Listed(self._ids, self.is_listed, self._lowest, (lambda own: own) if is_truth else self._written)
+        view = Listed(self._ids, self.is_listed, self._lowest, unrounded if is_truth else self.written)
         step.taps.append(Tap(LOGPROBS, "", "logits", view=view, substitute=False))
         step.call = partial(self._call, step.call, self.places())
 
