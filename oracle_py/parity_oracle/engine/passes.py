@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -70,6 +70,10 @@ def fan_in(module: torch.nn.Module) -> int:
         return module.in_channels // module.groups * math.prod(module.kernel_size)
     # `nx` is GPT-2's name.
     return int(getattr(module, "in_features", getattr(module, "nx", 0)))
+
+
+def _shared_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [value for one in (*args, *kwargs.values()) if isinstance(one, MutableMapping) for value in one.values()]
 
 
 class Pass:
@@ -202,7 +206,10 @@ class Pass:
                 elif kwargs.get(name) is not None:
                     self.offer(tap, torch.cat(kwargs[name], dim=-1))
 
+        shared = _shared_values(args, kwargs) if taps else []
         output = self.compute(call, forward, args, kwargs)
+        # A replay cannot skip a layer that leaves something for later ones, as keys that they share.
+        can_be_skipped = not taps or list(map(id, shared)) == list(map(id, _shared_values(args, kwargs)))
         if not path:
             self._cache = self._cache if self._cache is not None else self.caches.returned(output)
             self._offer_cached(has_ended=True)
@@ -210,7 +217,8 @@ class Pass:
         for tap in taps:
             reference = None if tap.is_before_call else selected(output, tap.select)
             if reference is not None:
-                self._keep_outline(call, tap, output, reference)
+                if can_be_skipped:
+                    self._keep_outline(call, tap, output, reference)
                 kept = self.offer(tap, reference, output)
                 output = output if kept is reference else with_selected(output, tap.select, kept)
         return output

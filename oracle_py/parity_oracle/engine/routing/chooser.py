@@ -1,4 +1,4 @@
-"""Finds choices by what they do: any top-k or arg-max that a module takes of floats."""
+"""Finds choices by what they do: any top-k or arg-max that a module takes of floats, and any threshold after one."""
 
 import threading
 from collections import Counter, deque
@@ -144,10 +144,30 @@ def _best(function: Callable[..., Any], largest: bool, with_values: bool) -> Cal
     return call
 
 
+def _threshold(function: Callable[..., Tensor], sign: int) -> Callable[..., Tensor]:
+    """A router may also drop the options that are too far behind. Each is then a choice of two."""
+
+    def call(input: Tensor, other: Any, **kwargs: Any) -> Tensor:
+        own, chooser, module = function(input, other, **kwargs), _active.chooser, _active.module
+        has_chosen = chooser and module is not None and chooser.counts[module]
+        if not (has_chosen and isinstance(other, float) and input.is_floating_point() and input.ndim == 2) or kwargs:
+            return own
+        margins = (input.to(torch.promote_types(input.dtype, torch.float32)) - other).flatten() * sign
+        scores = torch.stack([torch.zeros_like(margins), margins], 1)
+        return _picked(scores, own.reshape(-1, 1).long(), 1, largest=True, orders_equals=True).reshape(own.shape).bool()
+
+    return call
+
+
 # What runs in place of each of torch's functions.
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.topk: _top_k,
     Tensor.topk: _top_k,
+    **{
+        getattr(owner, name): _threshold(getattr(owner, name), 1 if name.startswith("g") else -1)
+        for owner in (torch, Tensor)
+        for name in ("gt", "ge", "lt", "le")
+    },
     **{
         getattr(owner, name): _best(getattr(owner, name), name.endswith("max"), not name.startswith("arg"))
         for owner in (torch, Tensor)
