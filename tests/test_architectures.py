@@ -59,6 +59,10 @@ def test_near_ties_are_judged_under_the_ports_choice_and_counted(judged, name):
     assert min(stage["statistics"][0]["ratio"] for stage in stages(result).values() if "choices" in stage) > 0.7
 
 
+def test_a_routers_threshold_has_near_ties_too(judged):
+    assert_passes(judged("phimoe", "bf16", 480))
+
+
 def test_a_near_tie_is_followed_from_the_routers_stage_into_the_experts(judged):
     parts = [f"model.layers.{at}{part}" for at in range(2) for part in (".mlp.gate", ".mlp.experts", "")]
     result = judged("qwen3_moe", "bf16", 480, modules=[*parts, "lm_head"])

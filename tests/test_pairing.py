@@ -187,9 +187,14 @@ def test_a_map_that_states_only_the_precision_leaves_the_names_to_be_found(judge
     assert_passes(judge_trace(tiny("llama"), dump, map=(result.out / "map.toml").read_text()))
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "t5", "whisper", "vit"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "t5", "whisper", "vit", "paligemma", "instructblip", "qwen2_audio"])
 def test_pictures_sound_and_a_decoders_ids_are_found_too(tmp_path, name):
     outcomes = judging.judge(name, tmp_path / name, seed=2, dtypes=["f32"], is_unnamed=True)
+    assert {outcome.word for outcome in outcomes.values()} == {"pass"}, outcomes
+
+
+def test_logits_that_are_dumped_twice_show_the_dtype_of_a_port_with_wide_residuals(tmp_path):
+    outcomes = judging.judge("mamba", tmp_path / "mamba", seed=2, dtypes=["bf16"], is_unnamed=True)
     assert {outcome.word for outcome in outcomes.values()} == {"pass"}, outcomes
 
 

@@ -69,7 +69,9 @@ def _quickest_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     """torch gives f32 to MKL, which leaves half of an AMD CPU's vector unused."""
     is_large = weight.ndim == 2 and input.numel() * len(weight) >= LARGE_PRODUCT and input.numel() > input.shape[-1]
     if is_large and input.dtype == torch.float32 and input.is_cpu and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+        # A weight with gaps between its rows would get a kernel that is hundreds of times slower.
+        dense = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(input, dense, bias, "none", [], "")
     return functional.linear(input, weight, bias)
 
 
