@@ -64,6 +64,7 @@ def said(result, stage=None):
         ("qwen3", placed.shards, "bf16"),
         ("qwen3", placed.low_rank, "f32"),
         ("qwen3", placed.lost_page, "f32"),
+        ("llama4_text", placed.channels, "f32"),
         ("opt", placed.block_of_a_matrix, "f32"),
         ("gemma3n_text", placed.channels, "f32"),
         ("mixtral", placed.expert, "bf16"),

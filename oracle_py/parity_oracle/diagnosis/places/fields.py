@@ -73,7 +73,9 @@ class Field:
 
     def change(self, numbers: Tensor) -> Change:
         spread = numbers.repeat_interleave(self.site.width // self.size[1], 1) * self._mask
-        return self.site.change(lambda value: value + (value * spread if self.shape in GAINS else spread))
+        return self.site.change(
+            lambda value: value + (value.nan_to_num(0, 0, 0) * spread if self.shape in GAINS else spread)
+        )
 
     def _start(self, objective: Objective) -> list[Tensor]:
         """Scaled so that each moves the loss alike."""

@@ -93,7 +93,10 @@ class Objective:
         seen: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in sites}
 
         def probed(site: Site, value: Tensor) -> Tensor:
-            seen[site].append((value.detach().float().clone(), torch.zeros(value.shape, requires_grad=True)))
+            # Padding may hold anything.
+            seen[site].append(
+                (value.detach().float().nan_to_num(0, 0, 0), torch.zeros(value.shape, requires_grad=True))
+            )
             return value + seen[site][-1][1]
 
         changes = (site.change(partial(probed, site)) for site in sites)

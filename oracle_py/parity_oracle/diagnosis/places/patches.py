@@ -81,6 +81,8 @@ class Patch:
             return None
         rows = self.rows if self.rows.words else rules.everything(len(sites[0].labels))
         channels = self.channels if self.channels.words else rules.everything(sites[0].width)
+        if channels.words and sites[0].head and not own.head:
+            channels = rules.of_members(channels.members, own.noun, sites[0].head)
         return Patch(sites, rows, channels, self.gain, self.is_open)
 
 

@@ -137,6 +137,11 @@ def for_channels(benefits: Tensor, noun: str = "channel", head: tuple[int, str] 
     return _best_first(rules if noun == "channel" else rules[-1:], benefits)[0]
 
 
+def of_members(members: Tensor, noun: str, head: tuple[int, str] | None) -> Rule:
+    """The words for just these channels."""
+    return for_channels((2.0 * members - 1) * len(members) * PRICE_OF_A_BIT, noun, head)
+
+
 def _sequences(chosen: Tensor) -> str:
     members, count = _indexes(chosen), len(chosen)
     if len(members) == 1:

@@ -70,6 +70,9 @@ def _edited(tensor: Tensor, edit: Edit, size: Size, swap: tuple[int, int] | None
     """`swap` moves an axis so that the rows come first."""
     turned = tensor.movedim(*swap) if swap else tensor
     labels, width = size
+    # A module may run twice, on tensors of two sizes.
+    if tensor.numel() % (labels.sequences * width) or tensor.numel() > len(labels) * width:
+        return tensor
     # A sample has only the first tokens of each sequence.
     given = turned.reshape(labels.sequences, -1, width)
     whole = functional.pad(given, (0, 0, 0, len(labels) // len(given) - given.shape[1]))

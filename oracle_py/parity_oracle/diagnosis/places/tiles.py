@@ -29,8 +29,7 @@ def _outputs_first(module: nn.Module, inputs: Tensor, outputs: Tensor) -> Tensor
 
 def _rule(site: Site, start: int, size: int) -> rules.Rule:
     places = torch.arange(site.width)
-    is_inside = (places >= start) & (places < start + size)
-    return rules.for_channels((2.0 * is_inside - 1) * site.width * rules.PRICE_OF_A_BIT, site.noun, site.head)
+    return rules.of_members((places >= start) & (places < start + size), site.noun, site.head)
 
 
 def likeliest_tile(
