@@ -193,6 +193,16 @@ def test_pictures_sound_and_a_decoders_ids_are_found_too(tmp_path, name):
     assert {outcome.word for outcome in outcomes.values()} == {"pass"}, outcomes
 
 
+def test_a_fault_in_a_block_that_nothing_reads_is_still_found(judge_trace, tmp_path):
+    architecture = sweep.ARCHITECTURES["llava"]
+    sweep.save_checkpoint(architecture, tmp_path / "model", seed=1)
+    port = sweep.load_port(architecture, tmp_path / "model", "f32")
+    port.model.vision_tower.encoder.layers[-1].mlp.register_forward_hook(lambda _, args, output: -2 * output)
+    named = tensors_of(record_calls(port, [architecture.inputs(1)]), tmp_path)
+    dump = {f"t{random.Random(name).getrandbits(32)}": tensor for name, tensor in named.items()}
+    breach(judge_trace(tmp_path / "model", dump, "--no-diagnosis"), "model.vision_tower.encoder.layers.1")
+
+
 def test_logits_that_are_dumped_twice_show_the_dtype_of_a_port_with_wide_residuals(tmp_path):
     outcomes = judging.judge("mamba", tmp_path / "mamba", seed=2, dtypes=["bf16"], is_unnamed=True)
     assert {outcome.word for outcome in outcomes.values()} == {"pass"}, outcomes

@@ -46,7 +46,8 @@ def channels(chance: random.Random, members: Members) -> Planted:
     chosen, gain = sorted(chance.sample(range(module.out_features), chance.randint(1, 4))), _gain(chance)
     _on_output(module, lambda y: torch.where(_flagged(module.out_features, chosen), gain * y, y))
     spelt = r"\D+".join(map(str, chosen)) + (rf"|{chosen[0]} to {chosen[-1]}" * (chosen[-1] - chosen[0] < len(chosen)))
-    return Planted(f"outputs {chosen} of {path} times {gain:.2f}", rf"channels? ({spelt})\b")
+    among_others = "^(?=.*some of channels)" + "".join(rf"(?=.*\b{channel}\b)" for channel in chosen)
+    return Planted(f"outputs {chosen} of {path} times {gain:.2f}", rf"channels? ({spelt})\b|{among_others}")
 
 
 def block_of_a_matrix(chance: random.Random, members: Members) -> Planted:
@@ -96,6 +97,8 @@ def shards(chance: random.Random, members: Members) -> Planted:
     count, is_drawn = chance.choice([2, 4]), chance.random() < 0.5
 
     def edit(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if args[0].shape[-1] % count:
+            return output
         parts = args[0].float().unflatten(-1, (count, -1)).square().mean(-1, keepdim=True)
         scales = 1 + 0.3 * torch.randn_like(parts) if is_drawn else (parts.mean(-2, keepdim=True) / parts).sqrt()
         return (output.float().unflatten(-1, (count, -1)) * scales).flatten(-2).to(output.dtype)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -20,7 +21,7 @@ from .labels import Grids
 from .objective import Objective, Slopes
 from .patches import Patch, lost_pages, patch_of
 from .sites import Kind, Site, SiteFinder, partial_product
-from .tiles import likeliest_tile
+from .tiles import likeliest_tiles
 
 Ideas = list[Hypothesis | Fit]
 
@@ -28,13 +29,15 @@ Ideas = list[Hypothesis | Fit]
 ROUNDS = ((16, 4), (6, 8), (3, 16), (2, 24))
 LOW_RANK_ROUNDS = ((16, 6), (2, 24), (1, 32), (1, 32))
 # The best fields of a round are each turned into an exact edit.
-PATCHED = 3
+PATCHED, TRIED_TILES = 3, 8
 # The sites' tensors are held several times over, so they may have this many elements in all.
 MOST_ELEMENTS = 1 << 26
 # An edit is also tried at other sites if it leaves less than this part of the error. A list must do far better.
 PROMISING, PROMISING_LIST = 0.95, 0.4
 # A fit stops short of f32's rounding, so it also holds if it leaves this part of the error.
 UNFITTED = 0.05
+# Each member of a list up to this long is tried for whether it is needed.
+MOST_DOUBTED = 16
 # Fields that leave within this factor of each other fit alike.
 ALIKE = 1.5
 
@@ -99,8 +102,9 @@ class PlaceSearch:
         self._fields.sort(key=lambda field: -field.promise)
         for shape in GAINS:
             yield from self._patch([field for field in self._fields if field.shape is shape])
-        tiles = (likeliest_tile(self._context.modules[pair[0][0].path], *pair) for pair in self._matrices())
-        for _, patch in sorted(filter(None, tiles), key=lambda tile: -tile[0])[:PATCHED]:
+        modules = self._context.modules
+        tiles = [tile for pair in self._matrices() for tile in likeliest_tiles(modules[pair[0][0].path], *pair)]
+        for _, patch in sorted(tiles, key=lambda tile: -tile[0])[:TRIED_TILES]:
             yield from self._spread(patch, PROMISING_LIST)
         for field in self._fields:
             is_cached = field.site.kind in (Kind.CACHE, Kind.SIGHT) and len(field.site.labels) > len(self.labels)
@@ -154,10 +158,27 @@ class PlaceSearch:
         distance = self._distance(patch.change(patch.likeliest_gain()))
         if distance < promising * self._error:
             is_near = distance < PROMISING_LIST * self._error
+            patch = self._with_doubts(patch, distance) if is_near else patch
             alike = [one for one in self._alike(patch, everywhere=is_near) if one.words not in self._patched]
             # A rule whose gain is still far off may come again.
             self._patched.update(one.words for one in alike if is_near or len(one.sites) > 1)
             yield [idea for one in alike for idea in one.ideas()]
+
+    def _with_doubts(self, patch: Patch, distance: float) -> Patch:
+        """Of two channels that multiply each other, as a query's and a key's do, either loss is the whole fault."""
+        members = patch.channels.members.nonzero().flatten().tolist()
+        if not patch.channels.is_a_list or patch.likeliest_gain() or not 1 < len(members) <= MOST_DOUBTED:
+            return patch
+
+        def is_spare(channel: int) -> bool:
+            fewer = replace(patch.channels, members=patch.channels.members.index_fill(0, torch.tensor(channel), False))
+            return self._distance(replace(patch, channels=fewer).change(0)) <= distance * (1 + 1e-3)
+
+        if not (spare := list(filter(is_spare, members))):
+            return patch
+        noun, needed = patch.sites[0].noun, [channel for channel in members if channel not in spare]
+        words = [*([rules.listed(noun, needed)] if needed else []), f"some of {rules.listed(noun, spare)}"]
+        return replace(patch, channels=replace(patch.channels, words=", and ".join(words)))
 
     def _alike(self, patch: Patch, everywhere: bool) -> Iterator[Patch]:
         """The latest site first, whose words are the nearest to what the stage shows. One kernel may serve many."""

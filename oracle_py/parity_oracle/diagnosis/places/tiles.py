@@ -1,5 +1,7 @@
 """Finds the tile of a matrix whose loss is most like the error, from one backward pass and with no fit."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,25 +34,22 @@ def _rule(site: Site, start: int, size: int) -> rules.Rule:
     return rules.of_members((places >= start) & (places < start + size), site.noun, site.head)
 
 
-def likeliest_tile(
+def likeliest_tiles(
     module: nn.Module, taken: tuple[Site, Slopes], given: tuple[Site, Slopes]
-) -> tuple[float, Patch] | None:
-    """With how much of the error it may explain. `taken` is the matrix's input, and `given` its output."""
+) -> Iterator[tuple[float, Patch]]:
+    """One of each size, with how much of the error it may explain. `taken` is the input, and `given` the output."""
     (source, inputs), (target, slopes) = (taken[0], taken[1].value), given
     weight = _outputs_first(module, inputs, slopes.value) if len(inputs) == len(slopes.value) else None
     if weight is None:
-        return None
+        return
     along, energy = weight * ((slopes.fitted + slopes.held_out).T @ inputs), weight**2 * (slopes.reach.T @ inputs**2)
-    found = []
     for size in (size for size in SIZES if size < min(weight.shape)):
         pooled = functional.avg_pool2d(torch.stack([along, energy]), size, ceil_mode=True, divisor_override=1)
         changes = pooled[0] / pooled[1].clamp(min=1e-30)
-        row, column = map(int, torch.unravel_index((changes * pooled[0]).argmax(), changes.shape))
-        change = float(changes[row, column])
-        found.append((change * float(pooled[0, row, column]), change, row * size, column * size, size))
-    if not found:
-        return None
-    promise, change, row, column, size = max(found)
-    lost, spoilt = _rule(source, column, size), _rule(target, row, size)
-    site = partial_product(source, lost.members, lost.words or "all", target.width)
-    return promise, Patch([site], rules.everything(len(site.labels)), spoilt, 1 + change)
+        promises = changes * pooled[0]
+        row, column = map(int, torch.unravel_index(promises.argmax(), promises.shape))
+        lost, spoilt = _rule(source, column * size, size), _rule(target, row * size, size)
+        site = partial_product(source, lost.members, lost.words or "all", target.width)
+        # Where rows are alike, the effects of a tile's weights add up, and its change looks larger than it is.
+        gain = max(0.0, 1 + float(changes[row, column]))
+        yield float(promises[row, column]), Patch([site], rules.everything(len(site.labels)), spoilt, gain)

@@ -87,7 +87,10 @@ class StepPairer:
         end = min((names.index(name) for name in far if name in names), default=len(names) if far else 0)
         units = [at for at, name in enumerate(names[:end]) if name in walked.walk.units and name in walked.pairs]
         inner = [name for name in names[max(units, default=0) : end] if name in lacking]
-        chosen = [*inner[:1], *(name for name in lacking if name.startswith("kv."))]
+        # No later module can speak for a block whose output the model does not use.
+        unread = [name for name in lacking if name in self.script.oracle.blocks and walked.is_whole]
+        unread = [name for name in unread if have[role_of(name)] == could[role_of(name)] - 1]
+        chosen = [*inner[:1], *unread, *(name for name in lacking if name.startswith("kv."))]
         if not chosen:
             return walked
         kept = frozenset(

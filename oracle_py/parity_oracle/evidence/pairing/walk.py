@@ -24,6 +24,8 @@ from .pool import Form, Match, Pool, Taken, row_error
 SUSPECTS = 32
 # A result that matches nothing is still the nearest tensor of its shape, if that is logits or is within this error.
 WRONG_RESULT = 0.5
+# Unrelated tensors have a cosine near 0.
+AKIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -126,12 +128,19 @@ class Walk(Pass):
         best = min(matches, key=lambda match: match.error, default=None)
         return best and replace(best, form=Form.LAST_ROW if rows is not reference else best.form)
 
+    def _is_akin(self, match: Match, reference: Tensor) -> bool:
+        """However wrong a block is, its output still holds its input."""
+        port = self._pool.tensor(match).nan_to_num(0, 0, 0).reshape(-1, reference.shape[-1])
+        rows = reference[:, -1:] if match.form is Form.LAST_ROW else reference
+        return bool(torch.cosine_similarity(port, rows.float().reshape(port.shape)).median() > AKIN)
+
     def _best(self, name: str, reference: Tensor, is_bold: bool) -> Match | None:
         near = next((match for match in self._matches(reference, is_near=True) if match.error <= self._near), None)
         if near or not (is_bold or name in self.terms.forced):
             return near
         if not is_bold:
-            return self._as_in_other_layers(reference, self.terms.forced[name])
+            forced = self._as_in_other_layers(reference, self.terms.forced[name])
+            return forced if forced and (name not in self._blocks or self._is_akin(forced, reference)) else None
         last, blocks_left = _last_row(reference), len(self._blocks) - self._blocks_run
         for form, rows in ((Form.WHOLE, reference), (Form.LAST_ROW, last)):
             if rows is not None and self._pool.count_free(rows.numel(), self.taken) > blocks_left:
