@@ -73,7 +73,9 @@ def _marks(planted: Any, breach: Any) -> tuple[list[str], str]:
     place = breach["where"] or ""
     if pattern and re.search(pattern, place):
         return [*marks, "named"], place
-    return [*marks, *(["wrong place"] if place and not MEASURED.match(place) else [])], place
+    module = re.match("the error arises in `(.+?)`", place)
+    is_true = not place or MEASURED.match(place) or (module and module[1] in planted["title"])
+    return [*marks, *([] if is_true else ["wrong place"])], place
 
 
 def score(title: str, faults: list[tuple[str, Plant]], seed: int, dtype: str, shape: Shape | None) -> Counter[str]:
