@@ -10,6 +10,7 @@ fn main() {
 #[cfg(feature = "harness")]
 fn harness() {
     println!("cargo:rustc-env=PARITY_BUILD={:016x}", build_hash());
+    pyo3_build_config::use_pyo3_cfgs();
     let python = pyo3_build_config::get();
     // Without this the loader takes the system's libpython, and `import torch` fails. A wheel's
     // extension links none.

@@ -123,6 +123,10 @@ bench *arguments: build
 qualify-published *arguments: build
     python tools/qualify_published.py "$@"
 
+# Build the wheels for x86-64 Linux, Arm Linux and Apple silicon in target/wheels; --only SYSTEM picks one
+wheels *arguments: build
+    PYTHONPATH=tools python -m wheels "$@"
+
 # Install the recorder alone, the wheel and the git URL, and run each outside the checkout; --only PART picks one
 check-install *arguments:
     python tools/check_install.py "$@"

@@ -41,6 +41,18 @@ def test_a_quantised_folder_passes_and_a_wrong_setting_in_it_fails(parity, twin,
     assert "theta" in str(breach(parity("run", "--model", model, *BRIEFLY, "--artifact", folder))["cause"])
 
 
+@pytest.mark.parametrize(
+    ("model_type", "words"),
+    [("falcon_h1", "`key_multiplier`"), ("glm", "`partial_rotary_factor` is ignored"), ("mamba2", "the whole row")],
+)
+def test_a_real_difference_gets_its_cause(parity, twin, tmp_path, model_type, words):
+    """Falcon-H1's converter folds the other multipliers into the weights, which is no fault."""
+    model = twin(model_type, num_hidden_layers=2)
+    found = breach(parity("run", "--model", model, *BRIEFLY, "--artifact", convert(model, tmp_path)))
+    assert (found["stage"].endswith("layers.0"), found["cause"]["confirmed"]) == (True, True)
+    assert words in found["cause"]["detail"]
+
+
 def test_what_mlx_lm_cannot_take_is_refused(parity, twin):
     model = twin("bloom")
     assert_refused(parity("run", "--model", model, *BRIEFLY), "bloom not supported")

@@ -19,6 +19,7 @@ from parity_oracle.engine.activations import activation_key, is_activation
 from parity_oracle.engine.change import Change
 from parity_oracle.engine.instrument import InstrumentedModel
 from parity_oracle.engine.replay import replay
+from parity_oracle.engine.reuse import KeptProducts
 from parity_oracle.engine.session import Session
 from parity_oracle.engine.taps import Step, Tap
 from parity_oracle.evidence.shares import NoiseMetric
@@ -145,3 +146,48 @@ def test_rivals_of_one_name_are_said_in_one_sentence():
         in_common(["it is erf GELU; not SiLU", "it is tanh GELU; not SiLU"])
         == "it is either erf or tanh GELU; not SiLU"
     )
+
+
+@pytest.fixture
+def counted_linear():
+    kept, calls = KeptProducts(), []
+    kept.is_on = True
+
+    def linear(*operands):
+        calls.append(operands)
+        return torch.nn.functional.linear(*operands)
+
+    return kept, kept.around(linear), calls
+
+
+def test_a_product_is_reused_only_for_equal_operands(counted_linear):
+    kept, linear, calls = counted_linear
+    rows, weight = torch.rand(3, 4), torch.rand(5, 4)
+
+    def loaded(stored):
+        return kept.mark(stored, stored)
+
+    linear(rows, loaded(weight)).zero_()
+    assert torch.equal(linear(rows.clone(), loaded(weight.clone())), rows @ weight.T)
+    assert len(calls) == 1
+
+    one_bit = weight.clone()
+    one_bit.view(torch.int32)[4, 3] ^= 1
+    linear(rows, loaded(one_bit))
+    linear(rows.flip(0), loaded(weight))
+    linear(rows, loaded(weight), torch.ones(5))
+    linear(rows.double(), kept.mark(weight.double(), weight))
+    linear(rows, weight.clone())
+    linear(rows, loaded(weight).mul_(2))
+    assert len(calls) == 7
+
+
+def test_products_beyond_the_budget_leave_the_first_ones_kept(counted_linear, monkeypatch):
+    kept, linear, calls = counted_linear
+    weight, inputs = torch.rand(5, 4), torch.rand(3, 1, 4)
+    monkeypatch.setattr("parity_oracle.engine.reuse.KEPT_BYTES", 2 * 5 * 4)
+    for _ in range(2):
+        kept.begin_run()
+        for rows in inputs:
+            linear(rows, kept.mark(weight, weight))
+    assert len(calls) == 3 + 1

@@ -189,7 +189,9 @@ def test_a_map_that_states_only_the_precision_leaves_the_names_to_be_found(judge
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "t5", "whisper", "vit", "paligemma", "instructblip", "qwen2_audio"])
 def test_pictures_sound_and_a_decoders_ids_are_found_too(tmp_path, name):
-    outcomes = judging.judge(name, tmp_path / name, seed=2, dtypes=["f32"], is_unnamed=True)
+    # This seed puts a gross fault in the last block of an encoder, whose decoder's blocks have another size.
+    seed = 36363 if name == "instructblip" else 2
+    outcomes = judging.judge(name, tmp_path / name, seed, dtypes=["f32"], is_unnamed=True)
     assert {outcome.word for outcome in outcomes.values()} == {"pass"}, outcomes
 
 

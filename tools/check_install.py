@@ -53,7 +53,7 @@ class Machine:
         self.run(UV, "pip", "install", "-q", "--python", f"{part}/bin/python", *wanted)
 
 
-def install(machine: Machine, part: str) -> None:
+def install(machine: Machine, part: str, wheel: Path | None) -> None:
     url = f"git+file://{machine.folder}/clone"
     machine.run(sys.executable, "-m", "venv", part)
     if part == "recorder":
@@ -61,8 +61,9 @@ def install(machine: Machine, part: str) -> None:
         machine.install(part, "--force-reinstall", "--no-deps", f"{url}#subdirectory=python/recorder")
     elif part == "wheel":
         machine.install_dependencies(part)
-        machine.run(f"{part}/bin/pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "wheels", "./clone")
-        machine.install(part, next((machine.folder / "wheels").glob("parity-*.whl")))
+        if wheel is None:
+            machine.run(f"{part}/bin/pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "wheels", "./clone")
+        machine.install(part, wheel.resolve() if wheel else next((machine.folder / "wheels").glob("parity-*.whl")))
     else:
         # This one has both packages.
         machine.install_dependencies(part)
@@ -81,7 +82,9 @@ def use(machine: Machine, part: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dev check-install", description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS, help="may be repeated")
-    parts = parser.parse_args().only or PARTS
+    parser.add_argument("--wheel", type=Path, help="one that `./dev wheels` has built; alone, only it is checked")
+    options = parser.parse_args()
+    parts = options.only or (["wheel"] if options.wheel else PARTS)
 
     # Without what ./dev sets up, as a user's shell is.
     own = ("PYO3_PYTHON", "LIBCLANG_PATH", "BINDGEN_EXTRA_CLANG_ARGS", "PYTHONPATH", "VIRTUAL_ENV")
@@ -93,7 +96,7 @@ def main() -> None:
         machine = Machine(folder, {"CARGO_TARGET_DIR": str(folder / "target"), "UV_SYSTEM_CERTS": "1"} | env)
         machine.run("git", "clone", "--quiet", ROOT, "clone")
         for part in parts:
-            install(machine, part)
+            install(machine, part, options.wheel)
         (folder / "clone/tests/released/v1").rename(folder / "v1")
         (folder / "clone").rename(folder / "moved")
         (folder / "test_port.py").write_text(A_USERS_TEST)

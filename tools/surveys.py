@@ -16,6 +16,7 @@ _LEFT_OUT = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 def llama_cpp_build() -> Path:
     """The library of the converter's own source, since a file may need a runtime as new as its converter."""
     build, prefix = FOLDER / "llama.cpp-build", FOLDER / "llama.cpp"
+    print("Building llama.cpp, which takes minutes the first time.", file=sys.stderr)
     options = [f"-DLLAMA_BUILD_{part}=OFF" for part in _LEFT_OUT] + ["-DBUILD_SHARED_LIBS=ON", "-DGGML_OPENMP=OFF"]
     options += ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_INSTALL_PREFIX={prefix}", "-DCMAKE_INSTALL_RPATH=$ORIGIN"]
     for words in (
@@ -23,7 +24,10 @@ def llama_cpp_build() -> Path:
         ["--build", build],
         ["--install", build],
     ):
-        subprocess.run(["cmake", *map(str, words)], check=True, stdout=sys.stderr)
+        # A build that succeeds prints thousands of warnings.
+        step = subprocess.run(["cmake", *map(str, words)], capture_output=True, text=True, check=False)
+        if step.returncode:
+            sys.exit(f"{step.stdout[-4000:]}{step.stderr[-4000:]}error: llama.cpp did not build.")
     return prefix
 
 

@@ -1,4 +1,4 @@
-"""Installs other projects' converters under target/tools, each pinned. `python -m runtimes.install NAME` prints where.
+"""Installs other projects' tools under target/tools, each pinned. `python -m runtimes.install NAME` prints where.
 
 An environment has only the packages that are listed here. It takes torch and the rest from the one that made it.
 """
@@ -29,6 +29,7 @@ ENVIRONMENTS = {
     "partial-json-parser==0.2.1.1.post7 prometheus-client==0.27.0 propcache==0.5.4 py-cpuinfo==9.0.0 pybase64==1.6.0 "
     "pycountry==26.2.16 pydantic-extra-types==2.11.1 python-json-logger==4.2.0 pyzmq==27.3.0 setproctitle==1.3.8 "
     "tiktoken==0.14.0 uvloop==0.24.0 vllm==0.36.0 xgrammar==0.2.9 yarl==1.25.1",
+    "zig": "ziglang==0.15.2",
 }
 # optimum imports these wherever it finds them, and today's releases do not work with its transformers.
 HIDDEN = ("diffusers", "peft", "sentence_transformers")
@@ -72,6 +73,19 @@ def python_of(name: str) -> Path:
         (own_packages / "parity-environment.pth").write_text(f"{sysconfig.get_path('purelib')}\n{hide}\n")
 
     return _once(name, f"{ENVIRONMENTS[name]} {HIDDEN}", install) / "bin/python"
+
+
+def conda_prefix(name: str, *packages: str, platform: str | None = None) -> Path:
+    def install(folder: Path) -> None:
+        if not shutil.which("micromamba"):
+            sys.exit(f"error: {name} comes from conda-forge, which needs micromamba. Install it.")
+        words = ["micromamba", "create", "--yes", "--quiet", f"--prefix={folder}", "--channel=conda-forge"]
+        words += [f"--platform={platform}"] if platform else []
+        # For another platform, micromamba cannot look the C library's version up.
+        variables = os.environ | ({"CONDA_OVERRIDE_GLIBC": "2.28"} if platform else {})
+        subprocess.run([*words, *packages], check=True, stdout=sys.stderr, env=variables)
+
+    return _once(name, " ".join(packages), install)
 
 
 def llama_cpp_source() -> Path:

@@ -97,7 +97,7 @@ def _attentions(context: StageContext, inside: list[str], entry: Entry) -> Itera
     for path in inside:
         module = context.modules[path]
         for name, cap in vars(module).items():
-            if "softcap" in name and isinstance(cap, float):
+            if "softcap" in name and isinstance(cap, float) and cap > 0 and hasattr(module, "scaling"):
                 detail = f"`{name}` in {context.spelt([path])} is ignored; the reference has {plain(cap)}"
                 fault = Hypothesis("setting", detail, edits.with_attributes(context, [(path, name)], None))
                 habit = Habit(scaled(context, [path], 1 + NUDGE))

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ..backends.deferred import SLICE_ELEMENTS, Deferred
 from ..protocol.errors import MissingError
+from .reuse import KEPT_PRODUCTS
 
 Function = Callable[..., Any]
 
@@ -165,7 +166,9 @@ _PRODUCTS: list[Function] = [
 # What runs in place of each of torch's functions.
 REPLACEMENTS: dict[Function, Function] = {
     **{function: _widened(function) for function in _PRODUCTS},
-    functional.linear: linear,
+    functional.linear: KEPT_PRODUCTS.around(linear),
     torch._grouped_mm: lambda input, weight, offs, **_: grouped(input, weight, offs),
 }
-IN_ANY_ORDER: dict[Function, Function] = {functional.linear: functools.partial(linear, in_any_order=True)}
+IN_ANY_ORDER: dict[Function, Function] = {
+    functional.linear: KEPT_PRODUCTS.around(functools.partial(linear, in_any_order=True))
+}

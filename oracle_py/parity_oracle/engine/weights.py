@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..backends.base import Backend
 from ..backends.deferred import SLICE_ELEMENTS, converted
 from .precision import active, all_in_f64, computing_plainly, current, defaulting_to, is_rotary
+from .reuse import KEPT_PRODUCTS
 from .rounding import HALVES
 
 # Small converted weights are kept up to this many bytes, which spares small models the work.
@@ -47,6 +48,9 @@ class Weights:
         source, dtype = self.source(stored), self.dtype_in(current().dtype, name)
         if (half := current().weights) and source.is_floating_point():
             return source.to(HALVES[half]).to(dtype)
+        return KEPT_PRODUCTS.mark(self._in_dtype(source, dtype), source)
+
+    def _in_dtype(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         if source.dtype == dtype or not source.is_floating_point():
             return source
         if source.numel() > SLICE_ELEMENTS:

@@ -44,6 +44,8 @@ class Passes:
 
 class Start(Message):
     threads: int
+    # Whether later runs of this process may reuse what earlier ones have computed.
+    keeps_products: bool = False
 
 
 class UseDevice(Message):

@@ -11,6 +11,7 @@ import torch
 
 from ..backends.torch import load_module
 from ..engine import products
+from ..engine.reuse import KEPT_PRODUCTS
 from ..protocol import messages
 from ..protocol.wire import Endpoint
 from .model import ModelOracle
@@ -45,7 +46,8 @@ class Root(Endpoint):
 
     def handle(self, message: messages.Message) -> object:
         match message:
-            case messages.Start(threads):
+            case messages.Start(threads, keeps_products):
+                KEPT_PRODUCTS.is_on = keeps_products
                 torch.set_num_threads(threads)
                 warnings.simplefilter("ignore")
                 return versions()
@@ -67,9 +69,11 @@ class Root(Endpoint):
                 from ..backends.transformers.checkpoint import load_checkpoint
 
                 gc.collect()
+                KEPT_PRODUCTS.begin_run()
                 model = ModelOracle(load_checkpoint(source), source)
                 return Recorded(self._pool, model, [message]) if self._pool else model
             case messages.LoadModule(file, function):
+                KEPT_PRODUCTS.begin_run()
                 return ModelOracle(load_module(Path(file), function))
             case _:
                 raise self.unexpected(message)

@@ -33,6 +33,8 @@ static FILE *out;
 static bool has_pixels;
 // The backends that multiplied matrices.
 static std::set<std::string> backends;
+// What the decoder has computed, by ggml's names.
+static std::set<std::string> operations;
 
 [[noreturn]] static void leave(int code, const char *why) {
     fprintf(stderr, "parity: %s\n", why);
@@ -69,12 +71,13 @@ static void note_backend(const ggml_tensor *node) {
     backends.insert(backend + " (" + ggml_backend_dev_description(device) + ")");
 }
 
-static bool on_node(ggml_tensor *node, bool is_question, void *) {
+static bool on_node(ggml_tensor *node, bool is_question, void *is_decoder) {
     if (!is_question) {
         record_tensor(node);
         return true;
     }
     note_backend(node);
+    if (is_decoder) operations.insert(ggml_op_desc(node));
     // The pixels are a leaf, and only nodes are offered.
     for (const ggml_tensor *source : node->src) {
         if (source && !has_pixels && !strcmp(source->name, "inp_raw")) {
@@ -106,6 +109,7 @@ class Decoder {
         // With one cache for all sequences, a batch's rows go through the layers in their order.
         settings.kv_unified |= sequences > 1;
         settings.cb_eval = on_node;
+        settings.cb_eval_user_data = this;
         for (int type = 0; type < GGML_TYPE_COUNT; type++) {
             const char *name = ggml_type_name(ggml_type(type));
             if (name && arguments["cache_type"] == name) settings.type_k = settings.type_v = ggml_type(type);
@@ -183,6 +187,7 @@ static void run_text(llama_model *model) {
 
 static void print_build(FILE *to) {
     for (const std::string &backend : backends) fprintf(to, "backend: %s\n", backend.c_str());
+    for (const std::string &operation : operations) fprintf(to, "operation: %s\n", operation.c_str());
     fprintf(to, "%s\n%s\n", ggml_version(), ggml_commit());
 }
 

@@ -54,9 +54,10 @@ def open_port(described_job: dict[str, Any]) -> Port:
     job, build, result = Job(**described_job), Build.find(), Result({})
     listing, context = job.read_listing(), job.options["live"]["max_tokens"] or 0
     context = max(context, CONTEXT)
-    modules, dumper = Modules(job, listing).decoder, Dumper(job, build, context)
+    dumper = Dumper(job, build, context)
     # Only a call shows which backends multiply.
-    most_sequences = dumper.call(True, np.array([[0, 0, 0]]))["end"].shape[1]
+    first = dumper.call(True, np.array([[0, 0, 0]]))
+    modules, most_sequences = Modules(job, listing).decoder_in(first), first["end"].shape[1]
     described(job, listing, dumper.printed.read_text(), dumper.log.read_text(errors="replace"), result)
     result.changes.append(f"The build is the one in {build.root}. All sequences share one cache of {context} tokens.")
 

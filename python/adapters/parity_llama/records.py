@@ -46,6 +46,12 @@ class Modules:
             elif parameter and parts[:3] == ["mm", "model", "fc"]:
                 self.tower["features"] = module_of(parameter)
 
+    def decoder_in(self, step: Step) -> dict[str, str]:
+        """A model that runs a layer several times numbers its nodes by turn, and not as its weights are."""
+        if any(node.startswith("l_out-") and node not in self.decoder for node in step):
+            return {node: module for node, module in self.decoder.items() if not node.startswith("l_out-")}
+        return self.decoder
+
 
 def _qwen_patches(pictures: list[NDArray[Any]], tower: dict[str, Any]) -> Step:
     """A row for each patch, with the patches that are merged next to each other, and a picture as each frame."""
@@ -67,7 +73,7 @@ def as_trace(steps: list[Step], modules: Modules, config: dict[str, Any]) -> tup
     for index, step in enumerate(steps):
         prefix, tokens = f"step.{index}." if index else "", step["tokens"].astype(np.int64)
         trace[f"{prefix}input.input_ids"] = np.where(tokens == PICTURE, config.get("image_token_id") or 0, tokens)
-        for node, module in modules.decoder.items():
+        for node, module in modules.decoder_in(step).items():
             if node in step:
                 trace[prefix + module] = step[node][None]
                 last_rows |= {module} if len(step[node]) < tokens.size and node != "logits" else set()

@@ -16,6 +16,9 @@ from .records import TOWERS, Modules, as_trace, read_steps
 
 # The last layer and the head run only for the rows whose logits are asked for.
 OUTPUT_ROWS = 32
+# ggml looks GELU up in a table of f16 values.
+_ACTIVATIONS = ("*.act_fn", "*.act", "*.activation_fn", "*.gelu_impl")
+_TOWER_ACTIVATIONS = ("*vision*.activation_fn", "*visual*.act", "*visual*.act_fn", "*merger.mlp.1")
 _COMPLAINT = re.compile(r"error|fail|assert|requires|^parity:", re.IGNORECASE)
 
 
@@ -53,6 +56,8 @@ def described(job: Job, listing: dict[str, Any], printed: str, log: str, result:
     backends = re.findall(r"^backend: (.*)", printed, re.MULTILINE)
     result.versions = {"ggml": version, "ggml commit": commit, "device": ", ".join(backends)}
     _arithmetic(job, listing, log, backends, result)
+    if re.search(r"^operation: (GELU|GEGLU)(_QUICK)?$", printed, re.MULTILINE):
+        result.dtypes |= dict.fromkeys(_ACTIVATIONS, "f16")
 
 
 def _arithmetic(job: Job, listing: dict[str, Any], log: str, backends: list[str], result: Result) -> None:
@@ -70,13 +75,7 @@ def _arithmetic(job: Job, listing: dict[str, Any], log: str, backends: list[str]
     # Flash attention casts an f32 cache to f16.
     if is_flash or cache != "f32":
         result.dtypes["attention"] = "flash_f16" if is_flash else "bf16" if cache == "bf16" else "f16"
-    # ggml looks GELU up in a table of f16 values.
-    config = job.read_config()
-    text = config.get("text_config") or config
-    activations = ["*vision*.activation_fn", "*visual*.act", "*visual*.act_fn", "*merger.mlp.1"] if patches else []
-    if any("gelu" in str(text.get(key)) for key in ("hidden_act", "hidden_activation", "activation_function")):
-        activations += ["*.act_fn", "*.act"]
-    result.dtypes |= dict.fromkeys(activations, "f16")
+    result.dtypes |= dict.fromkeys(_TOWER_ACTIVATIONS if patches else [], "f16")
     result.changes.append(
         f"The baseline has a {cache} cache and flash attention {'on' if is_flash else 'off'}, "
         f"and rounds activations as {' and '.join(backends)} does: "

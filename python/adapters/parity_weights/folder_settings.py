@@ -23,7 +23,8 @@ def _flat(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
         if isinstance(value, dict) and not _INERT.fullmatch(key):
             yield from _flat(value, f"{prefix}{key}.")
-        elif not _INERT.fullmatch(key) and value is not None:
+        # transformers keeps RoPE's older `type` beside the `rope_type` that it makes of it.
+        elif not _INERT.fullmatch(key) and value is not None and (key, value) != ("type", config.get("rope_type")):
             yield prefix + key, value
 
 

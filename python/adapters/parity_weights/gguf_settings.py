@@ -46,6 +46,10 @@ _COPIED = {
     "expert_weights_scale": ("routed_scaling_factor", "route_scale", "moe_routed_scaling_factor"),
     "expert_weights_norm": ("norm_topk_prob", "route_norm"),
     "interleave_moe_layer_step": ("interleave_moe_layer_step", "moe_layer_interval"),
+    "hrm.layers_per_stack": ("num_layers_per_stack",),
+    "hrm.h_cycles": ("H_cycles",),
+    "hrm.l_cycles": ("L_cycles",),
+    "hrm.prefix_lm": ("prefix_lm",),
     "ssm.group_count": ("linear_num_key_heads", "mamba_n_groups", "n_groups"),
     "ssm.state_size": ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size"),
 }
@@ -180,6 +184,9 @@ class Settings:
             "attention.causal": lambda: Stated("is_causal", self._is_causal()),
             "attention.sliding_window": self._window,
             "attention.sliding_window_pattern": is_periodic,
+            "attention.indexer.types": lambda: Stated(
+                "indexer_types", [kind == "full" for kind in section.get("indexer_types")]
+            ),
             "attention.recurrent_layers": lambda: by_layer("linear_attention"),
             **dict.fromkeys(_EPSILONS, section.epsilon),
             "full_attention_interval": lambda: (
@@ -351,6 +358,9 @@ class Settings:
                 _add(listing, section.prefix + stated.key, stored_as, self._in_effect(key, value), stated.value)
             elif key.endswith(("softcapping", "clamp_kqv")):
                 _add(listing, stated.key, stored_as, value, 0.0)
+            elif key == "expert_weights_norm":
+                # The model's code has no switch for it.
+                listing.leave_to_a_run(stored_as)
             elif not is_absent:
                 reason = f"it is {json.dumps(value)[:60]}, and parity finds nothing in config.json to compare with"
                 listing.add_unread(stored_as, reason, is_setting=True)

@@ -8,7 +8,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from .formats import Decoded, FileTensor, Index, coarseness
+from .folding import factors_in, folded_factors
+from .formats import Array, Decoded, FileTensor, Index, coarseness
 from .layouts import Layout, squeezed
 from .search import Holder, Original, Search
 from .source import Source
@@ -63,6 +64,8 @@ class Pair:
     rows: tuple[slice, slice] | None = None
     # The value of the rows that its layout lacks.
     fill: float = 0.0
+    # What each row was multiplied by.
+    factors: Array | None = None
 
     def used(self) -> list[Part]:
         return [self.holders[piece.holder] for piece in self.layout.pieces] if self.layout else self.holders
@@ -74,7 +77,7 @@ class Pair:
             )
         else:
             decoded = _decoded(self.holders[0])
-        values = decoded.values
+        values = decoded.values if self.factors is None else decoded.values / self.factors
         if self.rows:
             values = original.values().astype(np.float32)
             values[self.rows[1]] = decoded.values[self.rows[0]]
@@ -91,6 +94,7 @@ class Pairing:
         self.pairs: dict[Part, Pair] = {}
         # The checkpoint's parts that the file has only some rows of.
         self.cut_short: dict[Part, Pair] = {}
+        self._factors = factors_in({} if is_known else source.text_config)
         self._named: dict[Part, Part] = {}
         self._read: set[Part] = set()
         shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
@@ -103,7 +107,7 @@ class Pairing:
         self._bound_holders = set(self._bound.values())
 
         for own, held in self._named.items():
-            if pair := self._plain(own, held) or self._resized(own, held):
+            if pair := self._folded(own, held) or self._plain(own, held) or self._resized(own, held):
                 self._add(own, pair)
         self._search_each_layer()
         self._search_everywhere()
@@ -137,6 +141,12 @@ class Pairing:
     def _add(self, own: Part, pair: Pair) -> None:
         self.pairs[own] = pair
         self._read.update([] if pair.layout else pair.holders)
+
+    def _folded(self, own: Part, held: Part) -> Pair | None:
+        if not self._factors.size or len(own.shape) != 2 or own.shape != held.shape:
+            return None
+        factors = folded_factors(self._values(own).values(), _decoded(held), self._factors)
+        return None if factors is None else Pair([held], changes=["times the config's multipliers"], factors=factors)
 
     def _plain(self, own: Part, held: Part) -> Pair | None:
         shape = squeezed(own.shape)

@@ -9,6 +9,7 @@ use crate::error::{Result, refuse};
 use crate::files::{folders, watch};
 use crate::formats;
 use crate::plan::Report;
+use crate::references::oracle::Interpreter;
 use crate::report::tell;
 
 fn files_of_the_port(args: &RunArgs) -> Vec<PathBuf> {
@@ -38,6 +39,7 @@ pub fn watch(args: &RunArgs, context: &Context) -> Result<Report> {
         );
     }
     let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+    Interpreter::keep_products();
     formats::map_copies_of(paths.clone());
     let words = context.words.iter().filter(|word| *word != "--watch").cloned().collect();
     let (context, mut args) = (Context { words, ..context.clone() }, args.clone());

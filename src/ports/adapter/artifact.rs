@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Options;
+use super::advice::{Advice, shapes_in};
 use super::child::{Adapter, Child, ChildRequest};
 use super::live::LiveChild;
 use super::weights::{FileKind, Shipped};
@@ -54,13 +55,6 @@ struct Artifact {
     request: Request,
     chooses_inputs: bool,
     advice: OnceCell<Advice>,
-}
-
-/// What `parity capture` would tell a porter.
-#[derive(Default)]
-struct Advice {
-    parameters: BTreeMap<String, String>,
-    inputs: Vec<(String, Tensor)>,
 }
 
 /// `parity_child/job.py` explains the fields.
@@ -150,11 +144,9 @@ impl Artifact {
         })
     }
 
-    /// A tensor that the model does not load has been judged, and has no part in a forward pass.
     fn loaded_weights(&self, events: &dyn Events) -> Result<Vec<(String, Tensor)>> {
         let mut weights = self.shipped.read(&self.checkpoint, events)?.tensors()?;
-        weights
-            .retain(|(name, _)| self.advice.get().is_some_and(|advice| advice.parameters.contains_key(name)));
+        self.advice.get_or_init(Advice::default).keep_loaded(&mut weights);
         Ok(weights)
     }
 
@@ -187,20 +179,15 @@ impl Candidate for Artifact {
     }
 
     fn consult(&self, guide: &dyn Guide) -> Result<()> {
-        let tensors = self.checkpoint.shards()?.tensors.iter();
-        let shapes = tensors.filter_map(|(name, (_, tensor))| {
-            Some((name.clone(), Some(tensor.as_ref().ok()?.shape().to_vec())))
-        });
+        let mut shapes = shapes_in(&self.checkpoint)?;
+        shapes.push((HEAD.to_owned(), None));
         let inputs = match (!self.runtime.has_tokenizer).then(|| guide.inputs(&self.request)) {
             // The model takes no text, so the adapter draws its inputs.
             Some(Err(Error::Input(_))) if self.chooses_inputs => Vec::new(),
             inputs => inputs.transpose()?.unwrap_or_default(),
         };
-        let advice = Advice {
-            parameters: guide.parameters(shapes.chain([(HEAD.to_owned(), None)]).collect())?,
-            inputs,
-        };
-        self.advice.get_or_init(|| advice);
+        let parameters = guide.parameters(shapes)?;
+        self.advice.get_or_init(|| Advice { parameters, inputs });
         Ok(())
     }
 

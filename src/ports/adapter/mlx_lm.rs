@@ -1,11 +1,11 @@
 //! mlx-lm, on the checkpoint itself or on a folder that `mlx_lm.convert` made of it.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::advice::{Advice, shapes_in};
 use super::child::{Adapter, Child};
 use super::live::LiveChild;
 use super::weights::{FileKind, Shipped};
@@ -38,13 +38,6 @@ struct MlxLm {
     dtype: Option<DType>,
     request: Request,
     advice: OnceCell<Advice>,
-}
-
-#[derive(Default)]
-struct Advice {
-    /// The model's own name for each of the checkpoint's tensors.
-    parameters: BTreeMap<String, String>,
-    inputs: Vec<(String, Tensor)>,
 }
 
 /// `parity_mlx_lm/run.py` explains the fields.
@@ -104,11 +97,10 @@ impl MlxLm {
         })
     }
 
-    /// A tensor that the model does not load has been judged, and has no part in a forward pass.
     fn loaded_weights(&self, events: &dyn Events) -> Result<Option<Vec<(String, Tensor)>>> {
         let advice = self.advice.get_or_init(Advice::default);
         let mut weights = self.weights(events)?.map(WeightFile::tensors).transpose()?;
-        weights.iter_mut().for_each(|all| all.retain(|(name, _)| advice.parameters.contains_key(name)));
+        weights.iter_mut().for_each(|all| advice.keep_loaded(all));
         Ok(weights)
     }
 }
@@ -137,11 +129,7 @@ impl Candidate for MlxLm {
     }
 
     fn consult(&self, guide: &dyn Guide) -> Result<()> {
-        let tensors = self.checkpoint.shards()?.tensors.iter();
-        let shapes = tensors.map(|(name, (_, tensor))| {
-            (name.clone(), tensor.as_ref().ok().map(|tensor| tensor.shape().to_vec()))
-        });
-        let parameters = guide.parameters(shapes.collect())?;
+        let parameters = guide.parameters(shapes_in(&self.checkpoint)?)?;
         let mut inputs = guide.inputs(&self.request)?;
         inputs.retain(|(name, _)| name == "input_ids");
         self.advice.get_or_init(|| Advice { parameters, inputs });

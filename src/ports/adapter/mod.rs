@@ -1,6 +1,7 @@
 //! Other runtimes. Each runs in a child process, which shares nothing with the oracle, and leaves
 //! a trace. Their Python halves are in `python/adapters/`.
 
+mod advice;
 mod artifact;
 pub(super) mod child;
 pub mod live;

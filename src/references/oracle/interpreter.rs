@@ -1,18 +1,16 @@
 //! Starts Python, or joins the interpreter that loaded parity, and imports the oracle.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use include_dir::{Dir, include_dir};
 use pyo3::exceptions::PyImportError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 
+use super::embedding::{initialise, is_running};
 use super::endpoint::{Endpoint, explain};
 use super::messages::{Start, UseDevice};
 use crate::error::{Error, Result};
@@ -32,6 +30,7 @@ pub struct Interpreter {
 static STARTED: OnceLock<Result<Interpreter>> = OnceLock::new();
 /// Whether transformers is imported at the start, while Rust has other work, and not with the first model.
 static IMPORTS_TRANSFORMERS: AtomicBool = AtomicBool::new(true);
+static KEEPS_PRODUCTS: AtomicBool = AtomicBool::new(false);
 static CHOSEN: OnceLock<PathBuf> = OnceLock::new();
 
 fn sources(folder: &Dir<'static>, into: &mut BTreeMap<String, &'static str>) {
@@ -41,49 +40,6 @@ fn sources(folder: &Dir<'static>, into: &mut BTreeMap<String, &'static str>) {
         Some((format!("parity_oracle/{}", file.path().display()), file.contents_utf8()?))
     }));
     folder.dirs().for_each(|child| sources(child, into));
-}
-
-fn is_running() -> bool {
-    // SAFETY: this may be called at any time, from any thread.
-    unsafe { ffi::Py_IsInitialized() != 0 }
-}
-
-/// Python finds a virtual environment by where its executable is.
-fn initialise(executable: &Path) -> Result<()> {
-    let found = python::run_script(executable, "import sys; print('%d.%d' % sys.version_info[:2])", &[])?;
-    // SAFETY: the version is a static C string, which may be read before Python starts.
-    let linked = unsafe { CStr::from_ptr(ffi::Py_GetVersion()) }.to_string_lossy();
-    let linked = linked.split('.').take(2).collect::<Vec<_>>().join(".");
-    if found != linked {
-        let message = format!(
-            "{} is Python {found}, and parity was built for {linked}. Give an environment of Python {linked}.",
-            executable.display()
-        );
-        return Err(Error::Environment(message));
-    }
-    let path = CString::new(executable.as_os_str().as_bytes()).unwrap_or_default();
-    let mut config = MaybeUninit::<ffi::PyConfig>::uninit();
-    // SAFETY: this is CPython's documented embedding sequence. `PyConfig_InitPythonConfig` fills
-    // the whole struct before any field is touched, `path` outlives the call that copies it, and
-    // `STARTED` lets one thread in, once. The lock is released so that any thread may attach.
-    let started = unsafe {
-        let config = config.as_mut_ptr();
-        ffi::PyConfig_InitPythonConfig(config);
-        (*config).install_signal_handlers = 0;
-        (*config).parse_argv = 0;
-        ffi::PyConfig_SetBytesString(config, &raw mut (*config).program_name, path.as_ptr());
-        let status = ffi::Py_InitializeFromConfig(config);
-        ffi::PyConfig_Clear(config);
-        let started = ffi::PyStatus_Exception(status) == 0;
-        if started {
-            ffi::PyEval_SaveThread();
-        }
-        started
-    };
-    let message = || {
-        format!("Python did not start from {}. Unset PYTHONHOME, or set PARITY_PYTHON.", executable.display())
-    };
-    if started { Ok(()) } else { Err(Error::Environment(message())) }
 }
 
 impl Interpreter {
@@ -106,6 +62,11 @@ impl Interpreter {
     /// For a run whose reference is a plain torch module. It must come before any other use.
     pub fn leave_out_transformers() {
         IMPORTS_TRANSFORMERS.store(false, Ordering::Relaxed);
+    }
+
+    /// For a process that judges one model again and again. It must come before any other use.
+    pub fn keep_products() {
+        KEEPS_PRODUCTS.store(true, Ordering::Relaxed);
     }
 
     /// The imports take seconds, so a run starts them first and prepares the port meanwhile.
@@ -155,7 +116,8 @@ impl Interpreter {
                     ))
                 })
         })?;
-        let mut versions = root.ask(&Start { threads: host::threads() })?;
+        let keeps_products = KEEPS_PRODUCTS.load(Ordering::Relaxed);
+        let mut versions = root.ask(&Start { threads: host::threads(), keeps_products })?;
         versions
             .insert("python".into(), Python::version_str().split(' ').next().unwrap_or_default().to_owned());
         Ok(Self { root, executable, versions })

@@ -84,6 +84,7 @@ opens_endpoint! {
 #[derive(Serialize)]
 pub struct Start {
     pub threads: usize,
+    pub keeps_products: bool,
 }
 
 #[derive(Serialize)]

@@ -1,6 +1,7 @@
 //! Hugging Face eager, in this process through PyO3. The Python half is `oracle_py/`.
 
 mod cluster;
+mod embedding;
 mod endpoint;
 mod family;
 mod interpreter;

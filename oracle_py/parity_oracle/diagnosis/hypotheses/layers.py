@@ -115,6 +115,17 @@ def norm_extent(context: StageContext) -> Iterator[Hypothesis]:
             yield Hypothesis("norm-extent", detail, change)
 
 
+def norm_groups(context: StageContext) -> Iterator[Hypothesis]:
+    grouped = context.of_kind(lambda module: bool(epsilon_name(module)) and "group_size" in vars(module))
+    for names, paths in context.target_sets([path for path in grouped if context.calls[path].args]):
+        width, size = context.calls[paths[0]].args[0].shape[-1], context.modules[paths[0]].group_size
+        if size != width:
+            normalises = verb(paths, "normalises", "normalise")
+            detail = f"{names} {normalises} the whole row; the reference takes each group of {size} by itself"
+            change = edits.with_attributes(context, [(path, "group_size") for path in paths], width)
+            yield Hypothesis("norm-extent", detail, change)
+
+
 def other_activation(context: StageContext, paths: list[str], key: str) -> Hypothesis:
     module, other = context.modules[paths[0]], ACTIVATIONS[key].function
     known = ACTIVATIONS.get(activation_key(module) or "")
@@ -153,4 +164,4 @@ def tied_head(context: StageContext) -> Iterator[Hypothesis]:
             )
 
 
-HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind, norm_extent]
+HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind, norm_extent, norm_groups]

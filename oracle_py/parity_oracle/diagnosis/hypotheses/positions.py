@@ -187,6 +187,18 @@ def _scaling(table: Table) -> Iterator[Hypothesis | Fit]:
         )
 
 
+def _other_settings(table: Table) -> Iterator[Hypothesis]:
+    """Keys that a runtime may not read."""
+    settings = table.settings()
+    for key, value in settings.items():
+        if isinstance(value, bool) and table.scaling:
+            detail = f"RoPE's `{key}` is {str(not value).lower()}; the config has {str(value).lower()}"
+            yield Hypothesis("rope-scaling", detail, table.with_settings(**{key: not value}))
+    if (share := settings.get("partial_rotary_factor") or 1) < 1:
+        detail = f"RoPE turns the whole head: `partial_rotary_factor` is ignored; the config has {plain(share)}"
+        yield Hypothesis("rope-extent", detail, table.with_settings(partial_rotary_factor=1.0))
+
+
 def frequencies(context: StageContext) -> Iterator[Hypothesis | Fit]:
     for path in rotary_modules(context):
         tables = tables_of(context, path)
@@ -194,6 +206,7 @@ def frequencies(context: StageContext) -> Iterator[Hypothesis | Fit]:
         for table in tables:
             if table.scaling:
                 yield from _scaling(table)
+            yield from _other_settings(table)
             if reference := table.theta():
                 yield _theta_fit(table, reference, thetas)
                 if table.scaling:

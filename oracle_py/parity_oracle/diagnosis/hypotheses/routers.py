@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class _Stepping(TorchFunctionMode):
         self._step, self.calls = step, list[_Call]()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("topk", "sigmoid", "softmax", "gather") and args:
+        if getattr(func, "__name__", "") in ("topk", "sigmoid", "softmax", "gather", "max") and args:
             self.calls.append(_Call(func, args, kwargs or {}))
             if (result := self._step(self.calls)) is not None:
                 return result
@@ -73,6 +74,20 @@ def _groups(path: str, calls: list[_Call]) -> Iterator[tuple[str, Change]]:
         for other, words in others.items():
             if other != count and other <= options:
                 yield words, _at(path, place, partial(lambda other, call, _: call.with_count(other), other))
+
+
+def _best_of_groups(path: str, calls: list[_Call]) -> Iterator[tuple[str, Change]]:
+    """For a router that ranks a group by its best score, with no top-k."""
+
+    def summed(count: int, call: _Call, _: list[_Call]) -> Any:
+        best = call.scores.topk(count)
+        return torch.return_types.max((best.values.sum(-1), best.indices[..., 0]))
+
+    for place, call in enumerate(calls):
+        if call.name == "max" and call.scores.ndim == 3 and (options := call.scores.shape[-1]) > 1:
+            for count, words in {options: "all its scores", 2: "its best 2"}.items():
+                words = f"ranks each group of experts by the sum of {words}; the reference by its best score"
+                yield words, _at(path, place, partial(summed, count))
 
 
 def _scores(path: str, calls: list[_Call]) -> Iterator[tuple[str, Change]]:
@@ -136,7 +151,8 @@ def _weights(context: StageContext, path: str) -> Iterator[tuple[str, Change]]:
 def rules(context: StageContext) -> Iterator[Hypothesis]:
     for path in context.routers:
         calls = _calls_of(context, path)
-        kinds = {"groups": _groups(path, calls), "scores": _scores(path, calls), "weights": _weights(context, path)}
+        groups = chain(_groups(path, calls), _best_of_groups(path, calls))
+        kinds = {"groups": groups, "scores": _scores(path, calls), "weights": _weights(context, path)}
         for kind, edits in kinds.items():
             for words, change in edits:
                 yield Hypothesis(f"router-{kind}", f"the router {context.spelt([path])} {words}", change)

@@ -97,7 +97,8 @@ def _config_setting(config: Any, key: str) -> Setting:
 def ignoring(key: str) -> list[float | None]:
     """The values that make a number do nothing."""
     if "cap" in key and "capacity" not in key:
-        return [None]
+        # Some modules switch a cap off with `None`, and others with 0.
+        return [None, NO_LIMIT]
     return [NO_LIMIT] if re.search("clip|limit|clamp", key) else [1.0, 0.0]
 
 

@@ -59,7 +59,8 @@ class StepPairer:
             walked = self.walk(terms)
             # After a fault in the last block, or in every one, no later module can prove which tensor is a block's.
             is_lost = not walked.walk.is_result_near and walked.near_count
-            return self.walk(replace(terms, bold_after=walked.walk.last_near_unit)) if is_lost else walked
+            bold = replace(terms, bold_after=walked.walk.last_near_unit, block_sizes=tuple(walked.walk.block_sizes))
+            return self.walk(bold) if is_lost else walked
         except (*BAD_ARGUMENTS, AssertionError):
             return None
 

@@ -46,6 +46,8 @@ class Terms:
     wanted: frozenset[str] | None = None
     # From the unit after this one on, a block that matches nothing takes the nearest tensor all the same.
     bold_after: str | None = None
+    # The elements of each block's output, in the order in which an earlier walk ran them.
+    block_sizes: tuple[int, ...] = ()
     # Names that take the nearest tensor in the form that another layer's has, if it is not one of `kept`.
     forced: dict[str, Paired] = field(default_factory=dict)
     kept: frozenset[Piece] = frozenset()
@@ -89,7 +91,7 @@ class Walk(Pass):
         # The model's tensors that have been looked for, by their ids, and the name under which.
         self._seen: dict[int, tuple[Tensor, str]] = {}
         self._heads: dict[str, Tensor] = {}
-        self._blocks_run = 0
+        self.block_sizes: list[int] = []
         self.last_near_unit = ""
         self.logits: Tensor | None = None
         self.is_result_near = False
@@ -134,6 +136,18 @@ class Walk(Pass):
         rows = reference[:, -1:] if match.form is Form.LAST_ROW else reference
         return bool(torch.cosine_similarity(port, rows.float().reshape(port.shape)).median() > AKIN)
 
+    def _nearest_block(self, rows: Tensor) -> Match:
+        """The values of a block that is wholly wrong do not tell its layout. Those of the other blocks do."""
+        matches = self._pool.nearest(rows, self.taken, SUSPECTS)
+        if self._is_akin(matches[0], rows):
+            return matches[0]
+
+        def layout(match: Match) -> tuple[object, ...]:
+            return match.order, self._pool.shapes[match.pieces[0]], match.pieces[0].cutting
+
+        usual = [layout(paired.match) for name, paired in self.pairs.items() if name in self._blocks]
+        return next((match for match in matches if layout(match) in usual), matches[0])
+
     def _best(self, name: str, reference: Tensor, is_bold: bool) -> Match | None:
         near = next((match for match in self._matches(reference, is_near=True) if match.error <= self._near), None)
         if near or not (is_bold or name in self.terms.forced):
@@ -141,10 +155,11 @@ class Walk(Pass):
         if not is_bold:
             forced = self._as_in_other_layers(reference, self.terms.forced[name])
             return forced if forced and (name not in self._blocks or self._is_akin(forced, reference)) else None
-        last, blocks_left = _last_row(reference), len(self._blocks) - self._blocks_run
-        for form, rows in ((Form.WHOLE, reference), (Form.LAST_ROW, last)):
-            if rows is not None and self._pool.count_free(rows.numel(), self.taken) > blocks_left:
-                return replace(self._pool.nearest(rows, self.taken)[0], form=form)
+        later = self.terms.block_sizes[len(self.block_sizes) :]
+        claims = {Form.WHOLE: later.count(reference.numel()), Form.LAST_ROW: len(later)}
+        for form, rows in ((Form.WHOLE, reference), (Form.LAST_ROW, _last_row(reference))):
+            if rows is not None and self._pool.count_free(rows.numel(), self.taken) > claims[form]:
+                return replace(self._nearest_block(rows), form=form)
         return min(self._pool.nearest(reference, self.taken, is_near=True), key=lambda one: one.error, default=None)
 
     def _look_for(self, name: str, reference: Tensor | None, is_bold: bool = False) -> Tensor | None:
@@ -216,7 +231,7 @@ class Walk(Pass):
             return None
         inner_name = self._seen.get(id(reference), (None, ""))[1]
         if path in self._blocks:
-            self._blocks_run += 1
+            self.block_sizes.append(reference.numel())
             self._give_back_rows(path, reference)
             # A block may return what its last module gave.
             if inner_name and is_within(inner_name, path) and not inner_name.endswith(":input"):
