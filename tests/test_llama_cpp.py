@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from helpers import assert_passes, assert_refused, breach, edit_json, save_texture, stages
-from runtimes.converters import to_gguf
+from runtimes.converters import to_gguf, twin
 from runtimes.to_gguf import quantise, write_gguf
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
@@ -41,6 +41,12 @@ def test_an_honest_file_passes(judge, seeded, tmp_path, model, settings, kind, f
     assert {"input.input_ids", "model.layers.1", "output.logits", "step.1.model.layers.0"} < set(judged)
     # A floor that is far above the port's error would hide faults.
     assert judged["step.1.model.layers.1"]["noise_floor"] < 4 * judged["step.1.model.layers.1"]["own_error"]
+
+
+def test_the_table_of_gelu_is_allowed_for_though_the_config_names_no_activation(judge, tmp_path):
+    folder = twin("bloom", tmp_path / "model", num_hidden_layers=2, n_layer=2)
+    file = to_gguf(folder, tmp_path / "file", "--outtype=f32", plain_vocabulary=True)
+    assert_passes(judge(folder, file, "--prompt", "Hello", "--cache-type", "f32", "--flash-attn", "off"))
 
 
 def test_k_quants_pass_over_two_batches_and_report_their_divergence(judge, seeded, llama_cpp, tmp_path):

@@ -135,6 +135,15 @@ def test_optimums_encoder_and_decoders_are_judged_together(judge, tmp_path):
     assert_refused(judge(folder, tmp_path / "onnx"), "encoder_model.onnx")
 
 
+def test_optimums_exports_of_unusual_layers_pass(judge, tmp_path):
+    """Layers in several lists, a 1 folded into the norms, a layer that ends in a transpose, and a table of angles."""
+    kinds = ("xlm", "nemotron", "squeezebert", "codegen")
+    folders = [twin(kind, tmp_path / kind / "model", num_hidden_layers=2) for kind in kinds]
+    to_onnx(*((folder, folder.parent, {}) for folder in folders))
+    for folder in folders:
+        assert_passes(judge(folder, folder.parent / "onnx", "--prompt", "Hello"))
+
+
 def test_a_vision_language_export_in_three_files_passes(judge, shared_checkpoint, tmp_path):
     folder, model = shared_checkpoint("llava"), load(shared_checkpoint("llava"))
     side = model.config.vision_config.image_size

@@ -1,11 +1,12 @@
-"""Finds the value that each layer ends in, from where its weights are used. Names play no part."""
+"""Finds the value that each layer ends in, from where its weights are used. It needs no names."""
 
 from collections import Counter, defaultdict
+from itertools import groupby
 from typing import Any
 
 from parity_child.job import layer_of
 
-from .graph import Graph
+from .graph import Graph, scope
 
 # These read only the shape or type of an input, so no data flows through it.
 _SHAPE_ONLY = ("Shape", "Size")
@@ -51,8 +52,16 @@ def _first_cut(
         readers.subtract(_data_inputs(node))
         live = {name for name in (*live, *node.output) if readers[name] > 0}
         if at >= last and len(live) == 1:
-            return live.pop()
+            return _as_returned(graph, node, live.pop())
     return None
+
+
+def _as_returned(graph: Graph, node: Any, value: str) -> str:
+    """A module may lay its result out anew before it returns it. Only the nodes' names can show that."""
+    readers = [reader for reader in graph.consumers[value] if _data_inputs(reader)]
+    if len(readers) == 1 and readers[0].op_type in ("Transpose", "Reshape") and scope(readers[0]) == scope(node) != "":
+        return _as_returned(graph, readers[0], readers[0].output[0])
+    return value
 
 
 def layer_outputs(graph: Graph, users: dict[str, int], output: str) -> dict[str, str]:
@@ -64,11 +73,14 @@ def layer_outputs(graph: Graph, users: dict[str, int], output: str) -> dict[str,
             nodes[layer_of(parameter)].add(at)
     path, everywhere, found = _leading_to(graph, output), set().union(*nodes.values()), {}
     before = nodes[None]
+    # Where several lists take turns, each member is a part of a layer, and the model adds the residual outside it.
+    turns = [name for name, _ in groupby(layer.rpartition(".")[0] for layer in nodes if layer)]
+    parts = {name for name in turns if turns.count(name) > 1}
     for layer, own in nodes.items():
         if layer is None:
             continue
         # The residual stream comes from the layer before, and must be past the cut too.
-        sources = own | {at for at in before if at < min(own)}
+        sources = own | {at for at in before if at < min(own) and layer.rpartition(".")[0] not in parts}
         if cut := _first_cut(graph, path, sources, max(own), everywhere - own, output):
             found[layer] = cut
         before = own

@@ -26,6 +26,7 @@ from .stored import Stored
 
 SAMPLED = 512
 _QUANTISERS_SUFFIX = re.compile(r"(_quantized|_Q[248]|_Bnb4)$")
+_NORM_WEIGHT = re.compile(r"norm\w*\.weight$")
 # No weight is smaller, in bytes, than this.
 FEWEST_CODES = 256
 
@@ -48,12 +49,21 @@ class Matcher:
         # The node that uses each of the checkpoint's tensors.
         self.users: dict[str, int] = {}
         self.by_value = 0
+        # By the role of each norm that has been matched.
+        self.plus_one: dict[str, bool] = {}
+
+    def _has_one_added(self, use: Use, name: str) -> bool:
+        """An exporter may fold the 1 that a norm adds to its weight. The first layer decides for all."""
+        values, own = use.constant.values, self._source.original(name)
+        if not _NORM_WEIGHT.search(name) or use.node.op_type == "Add" or values.shape != own.shape:
+            return False
+        if role_of(name) in self.plus_one:
+            return self.plus_one[role_of(name)]
+        return bool(np.abs(values - own.values() - 1).max() < NEAR_FLOAT * np.abs(values).max())
 
     def _laid_out(self, use: Use, name: str) -> Constant:
         constant = use.constant.transposed() if use.is_product and self._source.is_input_major(name) else use.constant
-        is_gemma_norm = self._source.config.get("model_type", "").startswith("gemma") and name.endswith("norm.weight")
-        # An exporter may fold the 1 that Gemma adds to a norm's weight.
-        if is_gemma_norm and use.node.op_type != "Add" and isinstance(constant.rounding, Float):
+        if isinstance(constant.rounding, Float) and self._has_one_added(use, name):
             rounding = Float("f16" if constant.values.dtype == np.float16 else "f32", offset=1.0)
             return replace(constant, values=constant.values.astype(np.float32) - 1, rounding=rounding)
         return constant
@@ -121,7 +131,8 @@ class Matcher:
         shape = squeezed(use.constant.values.shape)
         if use.constant.name in self._read or self.is_folded(use) or len(shape) < 2:
             return False
-        is_like_one = any(name not in self.users for name in self._by_size[use.constant.values.size])
+        free = (name for name in self._by_size[use.constant.values.size] if name not in self.users)
+        is_like_one = any(sorted(squeezed(self._source.tensors[name].shape)) == sorted(shape) for name in free)
         takes_weights = use.node.op_type.endswith(("Gather", "Conv", "MoE")) and is_like_one
         return use.is_product or takes_weights or not isinstance(use.constant.rounding, Float)
 
@@ -132,6 +143,7 @@ class Matcher:
             self.by_value += 1
         if name:
             self.users[name], self._last = use.at, name
+            self.plus_one.setdefault(role_of(name), self._has_one_added(use, name))
         is_optional = not name and not self._must_be_a_weight(use)
         self._read.add(use.constant.name)
         decode = partial(self._decoded, use.at, place, name)
@@ -191,6 +203,8 @@ def _read_graph(graph: Graph, source: Source, listing: Listing) -> set[str]:
         name: max(places.get(tensor, 0) for tensor in tensors) for name, tensors in holders.items()
     }
     listing.facts["is_f16"] |= any(is_f16.intersection(tensors) for tensors in holders.values())
+    if any(matcher.plus_one.values()):
+        listing.leave_to_a_run("the 1 that is added to the norms' weights")
     if matcher.by_value:
         listing.leave_to_a_run("the places of the tensors that have no name")
         listing.notes.append(

@@ -71,6 +71,10 @@ def rotation(context: StageContext) -> Iterator[Hypothesis]:
     def halves_woven(width: int) -> Tensor:
         return evens_first(width).argsort()
 
+    def across_the_head(turned: int, width: int) -> Tensor:
+        is_turned = torch.arange(width) % (width // 2) < turned // 2
+        return is_turned.argsort(descending=True, stable=True)
+
     def one_side(turned: int, rotate: Any, *args: Any, **kwargs: Any) -> Any:
         return tuple(side if at == turned else args[at] for at, side in enumerate(rotate(*args, **kwargs)))
 
@@ -81,6 +85,10 @@ def rotation(context: StageContext) -> Iterator[Hypothesis]:
         ("rope-pairing", adjacent, partial(paired, evens_first, True)),
         ("rope-pairing", halves, partial(paired, halves_woven, False)),
     ]
+    widths = [one.shape[-1] for one in context.functions["rotation"].args if isinstance(one, Tensor) and one.ndim]
+    if len(widths) > count and (table := widths[count]) < widths[0]:
+        detail = f"RoPE pairs channels half a head apart; the reference pairs the halves of the first {table}"
+        options.append(("rope-pairing", detail, partial(paired, partial(across_the_head, table), True)))
     if count == 2:
         options.append(("rope-missing", "keys are not rotated", partial(one_side, 0)))
         options.append(("rope-missing", "queries are not rotated", partial(one_side, 1)))
