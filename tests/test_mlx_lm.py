@@ -43,7 +43,7 @@ def test_a_quantised_folder_passes_and_a_wrong_setting_in_it_fails(parity, twin,
 
 @pytest.mark.parametrize(
     ("model_type", "words"),
-    [("falcon_h1", "`key_multiplier`"), ("glm", "`partial_rotary_factor` is ignored"), ("mamba2", "the whole row")],
+    [("falcon_h1", "the scores' scale"), ("glm", "`partial_rotary_factor` is ignored"), ("mamba2", "the whole row")],
 )
 def test_a_real_difference_gets_its_cause(parity, twin, tmp_path, model_type, words):
     """Falcon-H1's converter folds the other multipliers into the weights, which is no fault."""

@@ -84,6 +84,9 @@ class Feeder:
             )
         dtypes = {name: value.type.tensor_type.elem_type for name, value in graph.inputs.items()}
         feed = {name: known[name].astype(onnx.helper.tensor_dtype_to_np_dtype(dtypes[name])) for name in dtypes}
+        if "token_type_ids" in feed and self._export.later is None:
+            # To XLM, zeros are not the same as none.
+            step.arguments = {"token_type_ids": known["token_type_ids"].astype(np.int64)} | step.arguments
         step.values[graph] = self._run(graph, feed)
         return step.values[graph][results(graph)[0]]
 

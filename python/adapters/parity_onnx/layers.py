@@ -52,15 +52,16 @@ def _first_cut(
         readers.subtract(_data_inputs(node))
         live = {name for name in (*live, *node.output) if readers[name] > 0}
         if at >= last and len(live) == 1:
-            return _as_returned(graph, node, live.pop())
+            return live.pop()
     return None
 
 
-def _as_returned(graph: Graph, node: Any, value: str) -> str:
+def _as_returned(graph: Graph, value: str) -> str:
     """A module may lay its result out anew before it returns it. Only the nodes' names can show that."""
+    maker = next(node for node in graph.nodes if value in node.output)
     readers = [reader for reader in graph.consumers[value] if _data_inputs(reader)]
-    if len(readers) == 1 and readers[0].op_type in ("Transpose", "Reshape") and scope(readers[0]) == scope(node) != "":
-        return _as_returned(graph, readers[0], readers[0].output[0])
+    if len(readers) == 1 and readers[0].op_type in ("Transpose", "Reshape") and scope(readers[0]) == scope(maker) != "":
+        return _as_returned(graph, readers[0].output[0])
     return value
 
 
@@ -84,4 +85,6 @@ def layer_outputs(graph: Graph, users: dict[str, int], output: str) -> dict[str,
         if cut := _first_cut(graph, path, sources, max(own), everywhere - own, output):
             found[layer] = cut
         before = own
-    return found
+    returned = {layer: _as_returned(graph, value) for layer, value in found.items()}
+    # The last layer's transpose may have cancelled with the model's, which leaves only the output.
+    return {layer: value for layer, value in returned.items() if returned == found or value != output}

@@ -43,7 +43,12 @@ _COPIED = {
     "expert_used_count": ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "ffn_config.moe_top_k"),
     "expert_group_count": ("n_group",),
     "expert_group_used_count": ("topk_group",),
-    "expert_weights_scale": ("routed_scaling_factor", "route_scale", "moe_routed_scaling_factor"),
+    "expert_weights_scale": (
+        "routed_scaling_factor",
+        "route_scale",
+        "moe_routed_scaling_factor",
+        "router_scaling_factor",
+    ),
     "expert_weights_norm": ("norm_topk_prob", "route_norm"),
     "interleave_moe_layer_step": ("interleave_moe_layer_step", "moe_layer_interval"),
     "hrm.layers_per_stack": ("num_layers_per_stack",),
