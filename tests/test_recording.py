@@ -165,6 +165,8 @@ def test_a_suite_exposes_what_a_short_prompt_hides(parity, tiny, tmp_path):
     assert_passes(own)
     assert [case["name"] for case in own.report["cases"]] == ["padded_batch", "past_window", "short"]
     assert own.report["unexercised"] == []
+    padded = load_file(tmp_path / "suite/padded_batch.safetensors")
+    assert torch.equal(padded["step.1.input.attention_mask"][:, :-1], padded["input.attention_mask"])
 
     (tmp_path / "mine").mkdir()
     for name in ("past_window", "short"):

@@ -80,6 +80,14 @@ def _with_decoder_start(backend: Backend, inputs: dict[str, Tensor]) -> dict[str
     return inputs | {"decoder_input_ids": torch.full((len(next(iter(inputs.values()))), 1), start)}
 
 
+def _padding_in(step: int, backend: Backend, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The oracle remembers a prompt's padding, but a port that is fed these inputs must be told of it in each step."""
+    mask = inputs.get("attention_mask")
+    if not step or mask is None or mask.ndim != 2 or mask.all():
+        return {}
+    return {"attention_mask": mask if backend.token_prefix else torch.cat([mask, mask.new_ones(len(mask), step)], 1)}
+
+
 def capture(
     oracle: InstrumentedModel, inputs: dict[str, Tensor], dtype: torch.dtype, new_tokens: int, stops: bool = True
 ) -> list[tuple[str, Tensor]]:
@@ -92,7 +100,7 @@ def capture(
     end = getattr(getattr(oracle.model, "generation_config", None), "eos_token_id", None)
     carried: dict[str, Any] = {}
     for step in range(steps):
-        for name, tensor in script.calls[step].given.items():
+        for name, tensor in (_padding_in(step, backend, inputs) | script.calls[step].given).items():
             run.keep(step, f"input.{name}", tensor)
         carried = run.run_step(step, carried) or {}
         for layer, name, slot in backend.caches.all_states(carried["cache"]):
