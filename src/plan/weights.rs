@@ -78,6 +78,8 @@ pub struct StoredWeight {
     pub rounding: Rounding,
     /// The parts that were rounded in another way, each marked by ones in a tensor of the same shape.
     pub other_roundings: Vec<(Rounding, Loader)>,
+    /// What each row is off by because a multiplier was rounded before it was folded in. Most have none.
+    pub row_gains: Vec<f64>,
     /// Whether it is a vector with just the checkpoint's values. A model may keep one as a buffer.
     pub is_same_vector: bool,
     /// Its values, dequantised.

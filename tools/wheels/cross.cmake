@@ -11,6 +11,10 @@ set(CMAKE_C_COMPILER "$ENV{CC_${target}}")
 set(CMAKE_CXX_COMPILER "$ENV{CXX_${target}}")
 set(CMAKE_AR "$ENV{AR_${target}}" CACHE FILEPATH "")
 set(CMAKE_RANLIB "$ENV{RANLIB_${target}}" CACHE FILEPATH "")
+# zig switches off each feature that the baseline CPU lacks, so -mavx512f alone would give no 512-bit registers.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_compile_options(-mevex512)
+endif()
 # zig's linker writes no dependency file.
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
 

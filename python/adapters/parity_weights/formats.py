@@ -54,6 +54,8 @@ class Decoded:
     rounding: Rounding
     # Where it was gathered from several tensors: the other roundings, each with a mask of its values.
     others: dict[Rounding, Array] = field(default_factory=dict)
+    # For each row, what the rounding of a multiplier that was folded into it has left.
+    gains: Array | None = None
 
     def transposed(self) -> "Decoded":
         return replace(self, values=self.values.swapaxes(-1, -2), rounding=turned(self.rounding))

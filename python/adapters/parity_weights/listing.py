@@ -95,6 +95,7 @@ class Listing:
             "format": decoded.format,
             "rounding": asdict(decoded.rounding),
             "other_roundings": [(asdict(rounding), str(mask)) for rounding, mask in masks.items()],
+            "row_gains": [] if decoded.gains is None else decoded.gains.tolist(),
             "is_same_vector": values.ndim < 2 and np.array_equal(values, own.values()),
             "is_matrix": values.ndim > 1,
             "inputs": holders[0].inputs,

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from .folding import factors_in, folded_factors
-from .formats import Array, Decoded, FileTensor, Index, coarseness
+from .folding import Folded, find_folding, multipliers_in
+from .formats import Decoded, FileTensor, Index, coarseness
 from .layouts import Layout, squeezed
 from .search import Holder, Original, Search
 from .source import Source
@@ -64,8 +64,7 @@ class Pair:
     rows: tuple[slice, slice] | None = None
     # The value of the rows that its layout lacks.
     fill: float = 0.0
-    # What each row was multiplied by.
-    factors: Array | None = None
+    folded: Folded | None = None
 
     def used(self) -> list[Part]:
         return [self.holders[piece.holder] for piece in self.layout.pieces] if self.layout else self.holders
@@ -77,7 +76,9 @@ class Pair:
             )
         else:
             decoded = _decoded(self.holders[0])
-        values = decoded.values if self.factors is None else decoded.values / self.factors
+        if self.folded:
+            decoded = replace(decoded, values=decoded.values / self.folded.factors[:, None], gains=self.folded.gains)
+        values = decoded.values
         if self.rows:
             values = original.values().astype(np.float32)
             values[self.rows[1]] = decoded.values[self.rows[0]]
@@ -94,7 +95,7 @@ class Pairing:
         self.pairs: dict[Part, Pair] = {}
         # The checkpoint's parts that the file has only some rows of.
         self.cut_short: dict[Part, Pair] = {}
-        self._factors = factors_in({} if is_known else source.text_config)
+        self._multipliers = multipliers_in({} if is_known else source.text_config)
         self._named: dict[Part, Part] = {}
         self._read: set[Part] = set()
         shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
@@ -143,10 +144,10 @@ class Pairing:
         self._read.update([] if pair.layout else pair.holders)
 
     def _folded(self, own: Part, held: Part) -> Pair | None:
-        if not self._factors.size or len(own.shape) != 2 or own.shape != held.shape:
+        if not self._multipliers or len(own.shape) != 2 or own.shape != held.shape:
             return None
-        factors = folded_factors(self._values(own).values(), _decoded(held), self._factors)
-        return None if factors is None else Pair([held], changes=["times the config's multipliers"], factors=factors)
+        folded = find_folding(self._values(own).values(), _decoded(held), self._multipliers)
+        return Pair([held], changes=["times the config's multipliers"], folded=folded) if folded else None
 
     def _plain(self, own: Part, held: Part) -> Pair | None:
         shape = squeezed(own.shape)
@@ -276,7 +277,10 @@ class Pairing:
             rounding: np.stack([part.others.get(rounding, np.zeros_like(mask)) for part in parts])
             for rounding, mask in coarsest.others.items()
         }
-        return replace(coarsest, values=np.stack([part.values for part in parts]), others=others)
+        gains = None
+        if any(part.gains is not None for part in parts):
+            gains = np.concatenate([np.ones(len(part.values)) if part.gains is None else part.gains for part in parts])
+        return replace(coarsest, values=np.stack([part.values for part in parts]), others=others, gains=gains)
 
     def _is_a_copy(self, held: Part) -> bool:
         """Of a tensor that is paired. Tied weights are stored again under each name."""

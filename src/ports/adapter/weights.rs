@@ -79,6 +79,7 @@ struct ListedWeight {
     rounding: Rounding,
     is_same_vector: bool,
     other_roundings: Vec<(Rounding, PathBuf)>,
+    row_gains: Vec<f64>,
     file: PathBuf,
 }
 
@@ -111,6 +112,7 @@ impl From<Listing> for WeightFile {
                 .into_iter()
                 .map(|(own, mask)| (own, loader(mask)))
                 .collect(),
+            row_gains: listed.row_gains,
             is_same_vector: listed.is_same_vector,
             load: loader(listed.file),
         };

@@ -41,6 +41,14 @@ impl Item<'_> {
     }
 }
 
+fn with_row_gains(tensor: Tensor, gains: &[f64]) -> Tensor {
+    if gains.is_empty() {
+        return tensor;
+    }
+    let width = tensor.len().div_ceil(gains.len());
+    Tensor::new(tensor.shape(), (0..tensor.len()).map(|at| tensor.at(at) * gains[at / width]).collect())
+}
+
 impl<'a> CheckpointWeights<'a> {
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let found = self.checkpoint.shards()?.tensors.get(name);
@@ -65,6 +73,7 @@ impl<'a> CheckpointWeights<'a> {
 
     /// What `weight` is judged against, if it is a copy of `original`.
     pub fn expect(&self, weight: &StoredWeight, stored: &Tensor, original: Tensor) -> Result<Expected> {
+        let original = with_row_gains(original, &weight.row_gains);
         let mut expected = self.as_rounded(weight, weight.rounding, stored, &original);
         for (rounding, mask) in &weight.other_roundings {
             let (mask, other) = (mask()?, self.as_rounded(weight, *rounding, stored, &original));
