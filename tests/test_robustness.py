@@ -166,6 +166,7 @@ def cap_memory_at_3_gb():
         ({"intermediate_size": 2**24}, "is [64, 176], and config.json makes it [64, 16777216]"),
         ({"rms_norm_eps": "1e-5"}, 'config.json: rms_norm_eps is "1e-5": that is a number typed as text'),
         ({"rope_scaling": {"long_factor": [1, " 2.5"]}}, "rope_scaling.long_factor is"),
+        ({"rms_norm_eps": None}, "rejects config.json: Field 'rms_norm_eps' expected float"),
         ({"tie_word_embeddings": "False"}, "Write false, without quotes"),
     ],
 )

@@ -15,7 +15,7 @@ from .measure import GIB, PARITY, Measured, Row, at_most, command, judged
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64
 ENDS = ["model.embed_tokens", "model.norm", "output.logits"]
-INNER = ["", ".*_layernorm", ".self_attn", ".mlp", ".*.*_proj", ".mlp.act_fn", ".*.o_proj:input", ".*.down_proj:input"]
+INNER = ["", ".*_layernorm", ".self_attn", ".mlp", ".*.*_proj", ".mlp.act_fn"]
 
 
 def _judged(trace: Path) -> Measured:

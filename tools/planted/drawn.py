@@ -67,8 +67,8 @@ def constant_weight(chance: random.Random, members: Members) -> Planted:
     name, weight = chance.choice([(name, own) for name, own in vectors if own is not None and own.ndim == 1])
     value = chance.choice([0, 1])
     weight.fill_(value)
-    # A branch that is fed zeros gives zeros, so it is then true that its output is dropped.
-    others = "leaves out" if value else "leaves out|^module-dropped"
+    # A branch that is fed zeros gives zeros, so it is then true that it is dropped, and its input handed on.
+    others = "leaves out" if value else "leaves out|^module-dropped|^other-tensor"
     return Planted(f"{name} is {value}", f"({_place(name)}).*(zeros|ones|missing|dropped|skipped)|{others}")
 
 
@@ -84,8 +84,11 @@ def reordered(chance: random.Random, members: Members) -> Planted:
 def damaged(chance: random.Random, members: Members) -> Planted:
     path, module = pick(chance, members, is_linear)
     count = chance.randint(1, 4)
-    module.weight[-count:], first = 0, len(module.weight) - count
-    return Planted(f"the last {count} rows of {path} are zero", f"^part-lost.*(last {count} of|channels? {first}\\b)")
+    module.weight[-count:], rows = 0, len(module.weight)
+    # Where the second half of a fused projection is a gate, the product loses as many channels.
+    cause = f"^part-lost.*(last {count} of|channels? (.* )?({rows - count}|{rows // 2 - count})\\b)"
+    place = f"`{re.escape(path)}`|(channel|to) {rows - 1}\\b"
+    return Planted(f"the last {count} rows of {path} are zero", cause, place)
 
 
 EDITS = [gain, epsilon, activation, skipped, constant_weight, reordered, damaged]

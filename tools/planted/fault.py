@@ -12,6 +12,8 @@ class Planted:
     title: str
     # A pattern that a right cause's name and detail match. With None, no sentence of parity's could be right.
     right_cause: str | None
+    # One that a `where` matches if it is true of the fault, though it does not name it.
+    true_place: str | None = None
 
 
 # Changes a port in place, and says what it did.

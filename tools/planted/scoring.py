@@ -75,6 +75,7 @@ def _marks(planted: Any, breach: Any) -> tuple[list[str], str]:
         return [*marks, "named"], place
     module = re.match("the error arises in `(.+?)`", place)
     is_true = not place or MEASURED.match(place) or (module and module[1] in planted["title"])
+    is_true = is_true or (planted["true_place"] and re.search(planted["true_place"], place))
     return [*marks, *([] if is_true else ["wrong place"])], place
 
 

@@ -1,6 +1,7 @@
 """Faults written into a port's code, as a porter would make them. Each replaces some text of one method."""
 
 import inspect
+import re
 import textwrap
 import types
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Written:
         scope = dict(method.__globals__)
         exec(source.replace(self.text, self.replacement, 1), scope)
         module.forward = types.MethodType(scope["forward"], module)
-        return Planted(self.title, self.right_cause)
+        return Planted(self.title, self.right_cause, re.escape(f"`{self.module}`"))
 
 
 GATED = "self.act_fn(self.gate_proj(x)) * self.up_proj(x)"

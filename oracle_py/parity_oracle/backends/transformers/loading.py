@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from ...protocol.errors import InputError
 from ..refusals import missing_package, refuse_missing
@@ -71,6 +72,8 @@ def load_with_gaps(model_class: Any, folder: str, dtype: torch.dtype, **options:
             model, info = model_class.from_pretrained(folder, dtype=torch.float32 if is_streamed else dtype, **options)
     except ImportError as error:
         raise missing_package(error, "this model") from error
+    except StrictDataclassError as error:
+        raise InputError(f"transformers rejects config.json: {error.__cause__ or error}. Mend that key.") from error
     mismatched = [f"{entry[0]} in the shape that its config gives" for entry in info["mismatched_keys"]]
     absent, held = list(info["missing_keys"]), model.state_dict(keep_vars=True)
     if mismatched or not all(held[name].is_floating_point() for name in absent):
