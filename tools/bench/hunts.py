@@ -10,7 +10,9 @@ INPUTS = 200
 PORT = """\
 import time, torch, transformers
 
-model = transformers.AutoModelForCausalLM.from_pretrained({model!r}, dtype=torch.float32)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    {model!r}, dtype=torch.float32, attn_implementation="eager"
+)
 log = open({log!r}, "a", buffering=1)
 
 

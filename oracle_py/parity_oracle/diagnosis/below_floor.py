@@ -147,7 +147,10 @@ class StageTests:
         changed, truth = (
             replay(session, one, is_truth=True, dtype=torch.float32, entry=self._entry) for one in (change, Change())
         )
-        return metric.share(metric.between(metric.port, truth), metric.between(changed, truth))
+        direction = metric.between(changed, truth)
+        share = metric.share(metric.between(metric.port, truth), direction)
+        # The f32 run is honest, so what it shares with the port is no fault.
+        return replace(share, along=min(share.along, metric.share(self._error, direction).along, key=abs))
 
     def _look(self, probe: Probe) -> Finding | None:
         key, limits = self._key(probe.label), self._limits

@@ -118,7 +118,9 @@ class StepPairer:
         )
         if not walked.is_whole or not blocks or not has_enough:
             return None
-        other = self.past_faults(replace(terms, taken=taken, wanted=frozenset(walked.pairs), bold_after=None))
+        # A chain with two gaps is no rival, whatever follows them.
+        rest = replace(terms, taken=taken, wanted=frozenset(walked.pairs), bold_after=None, most_gaps=2)
+        other = self.past_faults(rest)
         last = [name for name in walked.pairs if not name.startswith("kv.")][-1]
         if not other or not {*blocks, last} <= other.pairs.keys():
             return None

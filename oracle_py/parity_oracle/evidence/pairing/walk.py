@@ -51,6 +51,8 @@ class Terms:
     # Names that take the nearest tensor in the form that another layer's has, if it is not one of `kept`.
     forced: dict[str, Paired] = field(default_factory=dict)
     kept: frozenset[Piece] = frozenset()
+    # Once this many blocks have no tensor, no more are proven by running the next module on the suspects.
+    most_gaps: int | None = None
 
 
 def role_of(name: str) -> str:
@@ -92,7 +94,7 @@ class Walk(Pass):
         self._seen: dict[int, tuple[Tensor, str]] = {}
         self._heads: dict[str, Tensor] = {}
         self.block_sizes: list[int] = []
-        self.last_near_unit = ""
+        self.last_near_unit, self._gaps = "", 0
         self.logits: Tensor | None = None
         self.is_result_near = False
 
@@ -208,7 +210,10 @@ class Walk(Pass):
         source = self._seen.get(id(given[key]), (None, ""))[1]
         if port is not None or path not in self.units or not source or source in self.pairs:
             return port
-        match = self._proven_input(forward, given, key, count) if self._is_wanted(source) else None
+        if not self._is_wanted(source) or self._gaps == self.terms.most_gaps:
+            return None
+        match = self._proven_input(forward, given, key, count)
+        self._gaps += not match and source in self._blocks
         return self._take(source, match, given[key]) if match else None
 
     def _give_back_rows(self, block: str, reference: Tensor) -> None:
