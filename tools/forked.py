@@ -21,6 +21,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "forked",
+        "precompiled",
         "torch",
         "torchvision",
         "transformers.models.auto.processing_auto",
