@@ -1,4 +1,4 @@
-"""Compiles the oracle once, in the process that `forked.py` forks. Each run would otherwise take half a second for it.
+"""Compiles the oracle once, in the process that `forked.py` forks. Each run would otherwise compile it anew.
 
 The code is found by its source text, so a binary that carries another text compiles its own.
 """

@@ -58,7 +58,7 @@ def _first_cut(
 
 def _as_returned(graph: Graph, value: str) -> str:
     """A module may lay its result out anew before it returns it. Only the nodes' names can show that."""
-    maker = next(node for node in graph.nodes if value in node.output)
+    maker = graph.producers[value]
     readers = [reader for reader in graph.consumers[value] if _data_inputs(reader)]
     if len(readers) == 1 and readers[0].op_type in ("Transpose", "Reshape") and scope(readers[0]) == scope(maker) != "":
         return _as_returned(graph, readers[0].output[0])

@@ -94,7 +94,9 @@ class Walk(Pass):
         self._seen: dict[int, tuple[Tensor, str]] = {}
         self._heads: dict[str, Tensor] = {}
         self.block_sizes: list[int] = []
-        self.last_near_unit, self._gaps = "", 0
+        self.last_near_unit = ""
+        # The blocks for which no tensor could be proven.
+        self._gaps = 0
         self.logits: Tensor | None = None
         self.is_result_near = False
 
@@ -213,7 +215,8 @@ class Walk(Pass):
         if not self._is_wanted(source) or self._gaps == self.terms.most_gaps:
             return None
         match = self._proven_input(forward, given, key, count)
-        self._gaps += not match and source in self._blocks
+        if match is None and source in self._blocks:
+            self._gaps += 1
         return self._take(source, match, given[key]) if match else None
 
     def _give_back_rows(self, block: str, reference: Tensor) -> None:
