@@ -110,5 +110,12 @@ class Graph:
         except (KeyError, ValueError) as error:
             raise InputError(f"`{name}` or its data file is cut off or damaged ({error}). Export it again.") from error
 
+    def optional_output(self, node: Any, at: int) -> str:
+        """The name of a node's output. One that the exporter left out is asked for."""
+        node.output.extend([""] * (at + 1 - len(node.output)))
+        node.output[at] = node.output[at] or f"{node.output[0]}/output_{at}"
+        self.producers[node.output[at]] = node
+        return node.output[at]
+
     def input(self, node: Any, at: int) -> NDArray[Any] | None:
         return self.stored(node.input[at]) if at < len(node.input) else None

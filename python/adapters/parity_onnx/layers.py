@@ -46,9 +46,7 @@ def _first_cut(
         if at > last and at in others:
             if not node.op_type.startswith("Skip"):
                 return None
-            node.output.extend([""] * (_SUM_OUTPUT + 1 - len(node.output)))
-            node.output[_SUM_OUTPUT] = node.output[_SUM_OUTPUT] or f"{node.output[0]}/sum"
-            return node.output[_SUM_OUTPUT]
+            return graph.optional_output(node, _SUM_OUTPUT)
         readers.subtract(_data_inputs(node))
         live = {name for name in (*live, *node.output) if readers[name] > 0}
         if at >= last and len(live) == 1:
