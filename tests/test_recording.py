@@ -54,6 +54,14 @@ def test_generate_passes_for_encoder_decoder_and_recurrent_models(judge_trace, t
     assert_passes(judge_trace(tiny(name), record_generation(load(tiny(name)), padded_batch(), **WAYS[way])[0]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_table_that_grows_with_the_sequence_is_each_passes_own(judge_trace, tiny, dtype):
+    folder = tiny("dynamic_rope")
+    assert_passes(judge_trace(folder, record_calls(load(folder, dtype), prompt_and_steps(3))))
+    never_grows = load(folder, dtype, max_position_embeddings=64)
+    breach(judge_trace(folder, record_calls(never_grows, prompt_and_steps(3)), QUICK), "model.layers.0")
+
+
 def test_drafts_that_are_taken_back_leave_the_cache(judge_trace, tiny):
     repeating = {"input_ids": IDS[:, :6].repeat(1, 3)}
     model = load(tiny("llama"))

@@ -13,6 +13,7 @@ from .attention import in_linear_memory, is_mask_deferred
 from .precision import active, computing_in
 from .routing.chooser import run_as
 from .states import ModuleStates
+from .tables import has_tables, keeping_aside
 from .weights import Weights
 
 Forward = Callable[..., Any]
@@ -77,8 +78,8 @@ class InstrumentedModel:
         self.backend, self.model = backend, backend.model
         self.weights = Weights(backend)
         self.modules: dict[str, Any] = {}
+        self.states = ModuleStates(self.model.modules())
         self._adopt_new_modules()
-        self.states = ModuleStates(self.modules.values())
         backend.defer_masks(is_mask_deferred)
         backend.route_functions(_routed_function)
         # Of every list of modules, and the repeated layers: the outermost of those.
@@ -92,9 +93,10 @@ class InstrumentedModel:
             if path not in self.modules:
                 self.modules[path] = module
                 self.weights.follow(path, module)
+                forward = keeping_aside(self.states.tables, path, module) if has_tables(module) else module.forward
                 # Wrapping `forward` puts the listener inside every hook, so that a library's own hooks,
                 # which gather hidden states, see the substituted tensor too.
-                vars(module)["forward"] = _routed_module(path, module.forward)
+                vars(module)["forward"] = _routed_module(path, forward)
 
     def load_addition(self) -> None:
         if addition := self.backend.addition:

@@ -130,7 +130,7 @@ class Pass:
         self._cache, self._stamps, self._keeps_history = None, {}, step.keeps_history
         self.cache_from = step.cache_from
         self._watch_cache(carried.get("cache"))
-        self.script.oracle.states.write(carried.get("states", {}))
+        self.script.oracle.states.write(carried.get("states"))
         for tap, reference in step.before:
             self.offer(tap, reference)
         with computing_in(self.precision), listening(self):

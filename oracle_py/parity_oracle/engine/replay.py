@@ -139,7 +139,7 @@ class Replay(Pass):
         is_the_same = self.is_truth and self.precision == self.original.precision and not self.session.routing.open
         if is_the_same and entry.prefix:
             self._known = deque(entry.prefix.unchanged_by(self.change))
-        self.script.oracle.states.write(self.original.step_start.get("states", {}))
+        self.script.oracle.states.write(self.original.step_start.get("states"))
         with computing_in(self.precision), listening(self):
             reference = selected(called(entry.path, entry.args, entry.kwargs), self.failing.select)
             return None if reference is None else shown(self.failing, reference)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +10,17 @@ from torch import Tensor
 
 from ..backends.base import Caches, Slot
 from ..protocol.stages import has_token_rows
+from .tables import Rewrites
+
+_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+
+
+@dataclass(frozen=True)
+class States:
+    """What one pass has left in the modules."""
+
+    attributes: dict[int, Any] = field(default_factory=dict)
+    tables: dict[str, Rewrites] = field(default_factory=dict)
 
 
 class ModuleStates:
@@ -19,17 +31,26 @@ class ModuleStates:
             Slot(vars(module), name)
             for module in modules
             for name, value in vars(module).items()
-            if value is None or (type(value) is dict and not value and not name.startswith("_"))
+            if name not in _TORCHS_OWN
+            and (value is None or (type(value) is dict and not value and not name.startswith("_")))
         ]
+        self.tables: dict[str, Rewrites] = {}
 
-    def read(self) -> dict[int, Any]:
+    def _attributes(self) -> dict[int, Any]:
         held = enumerate(slot.holder.get(slot.key) for slot in self._slots)
         return {at: value for at, value in held if value is not None and _holds_floats(value)}
 
-    def write(self, states: dict[int, Any]) -> None:
-        for at, held in (self.read() | states).items():
-            slot = self._slots[at]
-            slot.holder[slot.key] = dict(states.get(at, {})) if type(held) is dict else states.get(at)
+    def read(self) -> States:
+        return States(self._attributes(), dict(self.tables))
+
+    def write(self, states: States | None) -> None:
+        """With None, the modules are as they were loaded."""
+        states = states or States()
+        for at, held in (self._attributes() | states.attributes).items():
+            slot, wanted = self._slots[at], states.attributes.get(at)
+            slot.holder[slot.key] = dict(wanted or {}) if type(held) is dict else wanted
+        self.tables.clear()
+        self.tables.update(states.tables)
 
 
 def _holds_floats(value: Any) -> bool:

@@ -44,7 +44,7 @@ def _run(oracle: InstrumentedModel, ids: list[list[int]], last: int, take: Calla
     """`take` gets each module's output for the `last` tokens, and may end the run."""
     given: dict[str, Any] = {"input_ids": torch.tensor(ids)}
     given |= {"logits_to_keep": last} if "logits_to_keep" in oracle.backend.arguments else {}
-    oracle.states.write({})
+    oracle.states.write(None)
     listener = _Listener(lambda path, tensor: take(path, tensor[:, -last:] if tensor.ndim > 1 else tensor))
     with suppress(_SeenError), computing_in(Precision(torch.float32, fused=True)), listening(listener):
         oracle.backend.call(given)
