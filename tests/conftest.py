@@ -84,6 +84,21 @@ def tiny(tmp_path_factory):
     return lambda name: root / name if (root / name).exists() else tracing.save_tiny(name, root / name)
 
 
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """The folder of one of the sweep's architectures."""
+    import sweep
+
+    root = tmp_path_factory.mktemp("sweep")
+
+    def folder(name):
+        if not (root / name).exists():
+            sweep.save_checkpoint(sweep.ARCHITECTURES[name], root / name, seed=3)
+        return root / name
+
+    return folder
+
+
 @pytest.fixture
 def judge_trace(parity, tmp_path):
     """Judges a recorder, or a dict of tensors, with a map if its text is given."""

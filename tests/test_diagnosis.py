@@ -18,18 +18,6 @@ from helpers import PICTURES, assert_passes, breach, edit_json, stages
 LAYER = "model.layers.1"
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sweep")
-
-    def folder(name):
-        if not (root / name).exists():
-            sweep.save_checkpoint(sweep.ARCHITECTURES[name], root / name, seed=3)
-        return root / name
-
-    return folder
-
-
 @pytest.fixture
 def judged(parity, checkpoints, tmp_path):
     def call(name, fault, *words, dtype="f32", inputs=None, steps=0):
@@ -114,6 +102,24 @@ def test_ignored_rope_scaling_is_not_called_a_wrong_theta(parity, checkpoints, t
     sweep.record(port, sweep.ARCHITECTURES["llama"].inputs(3), tmp_path / "trace", steps=0, modules=["model.layers.*"])
     cause = confirmed(parity("run", "--model", folder, "--trace", tmp_path / "trace"))
     assert cause["detail"] == "`rope_scaling` (yarn) is ignored"
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "stage", "words"),
+    [
+        ("dynamic_rope", {"rope_theta": 5e4}, "model.layers.0", "theta is 50000;"),
+        (
+            "long_rope",
+            {"long_factor": tracing.LONG_ROPE["short_factor"]},
+            "step.2.model.layers.0",
+            "uses `short_factor` at a length",
+        ),
+    ],
+)
+def test_a_table_that_follows_the_length_is_made_anew_under_a_hypothesis(judge_trace, tiny, name, edit, stage, words):
+    port = tracing.load(tiny(name), rope_parameters=tracing.TINY[name][1]["rope_parameters"] | edit)
+    result = judge_trace(tiny(name), tracing.record_calls(port, tracing.prompt_and_steps(2)))
+    assert words in confirmed(result, stage)["detail"]
 
 
 def test_two_faults_in_one_stage_are_both_named(judged):

@@ -21,18 +21,6 @@ LAYER = "model.layers.1"
 BATCH = {"input_ids": torch.randint(4, 140, (placed.SEQUENCES, 36), generator=torch.Generator().manual_seed(0))}
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    root = tmp_path_factory.mktemp("places")
-
-    def folder(name):
-        if not (root / name).exists():
-            sweep.save_checkpoint(sweep.ARCHITECTURES[name], root / name, seed=3)
-        return root / name
-
-    return folder
-
-
 @pytest.fixture
 def judged(judge_trace, checkpoints):
     def call(name, fault, *words, dtype="f32", calls=(BATCH,), modules=None):

@@ -20,10 +20,13 @@ SIZES = {
 DECODER = SIZES | {"num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SLIDING = DECODER | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+LONG_ROPE = DYNAMIC_ROPE | {"rope_type": "longrope", "original_max_position_embeddings": 25}
+LONG_ROPE |= {"short_factor": [1 + at / 16 for at in range(8)], "long_factor": [1.0 + at for at in range(8)]}
 TINY = {
     "llama": ("LlamaForCausalLM", DECODER),
     "wide_vocabulary": ("LlamaForCausalLM", DECODER | {"vocab_size": 100_000}),
     "dynamic_rope": ("LlamaForCausalLM", DECODER | {"max_position_embeddings": 8, "rope_parameters": DYNAMIC_ROPE}),
+    "long_rope": ("LlamaForCausalLM", DECODER | {"max_position_embeddings": 64, "rope_parameters": LONG_ROPE}),
     "mixture": ("MixtralForCausalLM", DECODER | {"num_local_experts": 6, "num_experts_per_tok": 2}),
     "granite": ("GraniteForCausalLM", DECODER | {"logits_scaling": 8.0}),
     "gemma2": ("Gemma2ForCausalLM", SLIDING | {"attn_logit_softcapping": None, "final_logit_softcapping": 3.0}),

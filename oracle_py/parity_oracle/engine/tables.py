@@ -5,6 +5,7 @@ A change lasts only while the module runs, and is then kept aside. So no pass or
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -13,8 +14,13 @@ from .weights import Buffers
 
 _ABSENT = object()
 
-# For each of a module's dicts, the entries that differ from those it was loaded with.
-Rewrites = list[dict[str, Any]]
+
+@dataclass
+class Rewrites:
+    """Each list has an item for each of the module's dicts."""
+
+    made_from: list[dict[str, Any]]
+    changes: list[dict[str, Any]]
 
 
 def has_tables(module: nn.Module) -> bool:
@@ -45,14 +51,17 @@ def keeping_aside(rewrites: dict[str, Rewrites], path: str, module: nn.Module) -
     @functools.wraps(forward)
     def call(*args: Any, **kwargs: Any) -> Any:
         loaded = [dict.copy(holder) for holder in holders]
-        for holder, entries in zip(holders, rewrites.pop(path, ()), strict=False):
-            _put(holder, entries)
+        earlier = rewrites.pop(path, None)
+        # Under a hypothesis that edits the module, it makes its tables anew.
+        if earlier and not any(map(_differences, loaded, earlier.made_from)):
+            for holder, entries in zip(holders, earlier.changes, strict=True):
+                _put(holder, entries)
         try:
             return forward(*args, **kwargs)
         finally:
             changes = [_differences(dict.copy(holder), before) for holder, before in zip(holders, loaded, strict=True)]
             if any(changes):
-                rewrites[path] = changes
+                rewrites[path] = Rewrites(loaded, changes)
             for holder, before, changed in zip(holders, loaded, changes, strict=True):
                 _put(holder, {name: before.get(name, _ABSENT) for name in changed})
 

@@ -54,9 +54,7 @@ def _is_rms_norm(context: StageContext, path: str) -> bool:
     x = 64 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
     try:
         with computing_in(Precision(torch.float32)):
-            plain, larger, shifted = (
-                type(module).forward(module, one, *rest, **kwargs) for one in (x.clone(), 2 * x, x + 64)
-            )
+            plain, larger, shifted = (module.forward(one, *rest, **kwargs) for one in (x.clone(), 2 * x, x + 64))
     except Exception:  # A module of another kind may raise anything on such an input.
         return False
     if not isinstance(plain, Tensor) or plain.shape != x.shape:

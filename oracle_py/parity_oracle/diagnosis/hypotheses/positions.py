@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -132,7 +133,11 @@ class Table:
         with all_in_f64():
             rebuilt = type(self.module)(config)
         change = self.with_frequencies(rebuilt._buffers[self.buffer].double())
-        derived = [name for name in vars(rebuilt) if name.endswith(("attention_scaling", "rope_type"))]
+        # A table that depends on the sequence's length is made from these as the module runs.
+        original = self.buffer.replace("inv_freq", "original_inv_freq")
+        if original in rebuilt._buffers:
+            change.patches.append(partial(edits.buffer, self.module, original, rebuilt._buffers[original].double))
+        derived = [name for name in vars(rebuilt) if name.endswith(("attention_scaling", "rope_type", "config"))]
         change.patches += [edits.attribute(self.module, name, vars(rebuilt)[name]) for name in derived]
         return change
 
@@ -183,6 +188,9 @@ def _scaling(table: Table) -> Iterator[Hypothesis | Fit]:
     if table.scaling != "linear" and "factor" in table.settings():
         detail = f"`rope_scaling` is linear; the config has {table.scaling}"
         yield Hypothesis("rope-scaling", detail, table.with_settings(rope_type="linear"))
+    for used, unused in permutations(("short_factor", "long_factor")) if table.scaling == "longrope" else ():
+        detail = f"RoPE uses `{used}` at a length where the reference uses `{unused}`"
+        yield Hypothesis("rope-scaling", detail, table.with_settings(**{unused: table.settings()[used]}))
     if reference := table.settings().get("factor"):
         likely = [2.0**power for power in range(7) if 2.0**power != reference]
         yield Fit(
@@ -217,7 +225,7 @@ def frequencies(context: StageContext) -> Iterator[Hypothesis | Fit]:
             yield from _other_settings(table)
             if reference := table.theta():
                 yield _theta_fit(table, reference, thetas)
-                if table.scaling:
+                if table.scaling and reference != 1e4:
                     detail = f"`rope_scaling` is ignored, and RoPE's theta is {plain(1e4)} for {plain(reference)}"
                     yield Hypothesis("rope-scaling", detail, table.with_settings(rope_type="default", rope_theta=1e4))
             rounded = table.with_frequencies(table.frequencies().bfloat16().double())
