@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sweep
-from helpers import ROOT, assert_passes, assert_refused, breach, stages
+from helpers import ROOT, assert_passes, assert_refused, breach, edit_weights, stages
 from sweep.judging import judge
 
 ONE_OF_EACH_KIND = ["gemma3_text", "deepseek_v3", "mamba2", "qwen3_vl", "wav2vec2", "t5", "timm_wrapper"]
@@ -108,6 +108,19 @@ STREAMED = {"hidden_size": 256, "intermediate_size": 384, "vocab_size": 4200}
 def test_streamed_weights_are_the_checkpoints(judged, dtype):
     assert_passes(judged("mixtral", dtype, 40, **STREAMED))
     breach(judged("mixtral", dtype, 40, lambda port: port.model.layers[1].mlp.experts.down_proj[4].neg_()))
+
+
+@pytest.mark.parametrize("width", [128, 4200], ids=["kept", "streamed"])
+def test_a_model_that_rescales_its_stored_weights_does_so_in_every_precision(judged, tmp_path, width):
+    architecture = sweep.ARCHITECTURES["rwkv"].with_settings(rescale_every=1, hidden_size=128, intermediate_size=width)
+    sweep.save_checkpoint(architecture, tmp_path / "model", seed=1)
+    edit_weights(tmp_path / "model", lambda weights: {name: weight.bfloat16() for name, weight in weights.items()})
+    assert_passes(judged("rwkv", "f32", 24))
+    breach(
+        judged(
+            "rwkv", "f32", 24, lambda port: setattr(port.rwkv, "layers_are_rescaled", True), flags=["--no-diagnosis"]
+        )
+    )
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss"])

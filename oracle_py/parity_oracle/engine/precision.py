@@ -81,6 +81,11 @@ def _in_f64(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     return result.double() if function in _BLANKS and result.dtype == torch.float32 else result
 
 
+_IN_PLACE = {Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_, Tensor.clamp_, Tensor.copy_}
+# The attribute by which a converted weight has a write into it repeated on what it was converted from.
+WRITE_THROUGH = "_parity_write_through"
+
+
 class _Arithmetic(TorchFunctionMode):
     """Sees every call to torch within a pass."""
 
@@ -90,6 +95,10 @@ class _Arithmetic(TorchFunctionMode):
         precision, kwargs = active.precision, kwargs or {}
         if precision is None:
             return func(*args, **kwargs)
+        if func in _IN_PLACE and (write_through := vars(args[0]).get(WRITE_THROUGH)):
+            written = func(*args, **kwargs)
+            write_through(lambda source: func(source, *args[1:], **kwargs))
+            return written
         if precision.fill is not None and (shape := products.shape_if_costly(func, args)):
             return products.filled(shape, precision.fill, (*args, *kwargs.values()))
         if precision.inputs:

@@ -1,13 +1,14 @@
 """One copy of the weights serves passes in every precision: each is converted as it is read."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..backends.base import Backend
-from ..backends.deferred import SLICE_ELEMENTS, converted
-from .precision import active, all_in_f64, computing_plainly, current, defaulting_to, is_rotary
+from ..backends.deferred import SLICE_ELEMENTS, Deferred, converted
+from .precision import WRITE_THROUGH, active, all_in_f64, computing_plainly, current, defaulting_to, is_rotary
 from .reuse import KEPT_PRODUCTS
 from .rounding import HALVES
 
@@ -50,19 +51,29 @@ class Weights:
             return source.to(HALVES[half]).to(dtype)
         return KEPT_PRODUCTS.mark(self._in_dtype(source, dtype), source)
 
+    def _write_into(self, source: Tensor, write: Callable[[Tensor], object]) -> None:
+        """A model may change a weight once and for all, as RWKV scales some down when it first runs."""
+        source.data = source.data.to(torch.promote_types(source.dtype, torch.float32))
+        write(source.detach())
+        self._converted.clear()
+        self._bytes = 0
+
+    def _converting(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        weight = converted(source, dtype) if source.numel() > SLICE_ELEMENTS else source.to(dtype)
+        vars(weight)[WRITE_THROUGH] = lambda write: self._write_into(source, write)
+        return weight
+
     def _in_dtype(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         if source.dtype == dtype or not source.is_floating_point():
             return source
-        if source.numel() > SLICE_ELEMENTS:
-            return converted(source, dtype)
         if (id(source), dtype) in self._converted:
             return self._converted[id(source), dtype][1]
-        small = source.to(dtype)
-        if self._bytes + small.nbytes <= KEPT_BYTES:
+        weight = self._converting(source, dtype)
+        if not isinstance(weight, Deferred) and self._bytes + weight.nbytes <= KEPT_BYTES:
             # Holding the source keeps its id from being reused.
-            self._converted[id(source), dtype] = (source, small)
-            self._bytes += small.nbytes
-        return small
+            self._converted[id(source), dtype] = (source, weight)
+            self._bytes += weight.nbytes
+        return weight
 
 
 class _Parameters(dict[str, Any]):
