@@ -4,15 +4,18 @@ import gc
 import importlib
 import importlib.abc
 import importlib.util
+import marshal
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from types import CodeType
 from typing import Any
 
 
 class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
-    def __init__(self, sources: dict[str, str]) -> None:
+    def __init__(self, sources: dict[str, str], bytecode: bytes) -> None:
         self.sources = sources
+        self._code: dict[str, CodeType] = marshal.loads(bytecode)
 
     def get_filename(self, fullname: str) -> str:
         stem = fullname.replace(".", "/")
@@ -23,11 +26,20 @@ class Embedded(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # typ
             raise OSError(path)
         return self.sources[path].encode()
 
+    def get_code(self, fullname: str) -> CodeType:
+        return self._code[self.get_filename(fullname)]
+
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         return importlib.util.spec_from_loader(fullname, self) if self.get_filename(fullname) in self.sources else None
 
 
-def root(sources: dict[str, str], with_transformers: bool) -> Any:
+def compiled(sources: dict[str, str]) -> bytes:
+    """Rust keeps this in its cache, as Python would keep `.pyc` files."""
+    code = {path: compile(text, path, "exec", dont_inherit=True, optimize=0) for path, text in sources.items()}
+    return marshal.dumps(code)
+
+
+def root(sources: dict[str, str], bytecode: bytes, with_transformers: bool) -> Any:
     """`with_transformers` imports that library now, while Rust has other work, and not with the first model."""
     # Idle torch threads would otherwise spin on the cores that the port needs next.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -35,7 +47,7 @@ def root(sources: dict[str, str], with_transformers: bool) -> Any:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Results go to stdout, so nothing that a library prints may.
     sys.stdout = sys.stderr
-    sys.meta_path.insert(0, Embedded(sources))
+    sys.meta_path.insert(0, Embedded(sources, bytecode))
     # The imports make a million objects that all live on; collecting among them only costs time.
     gc.disable()
     try:

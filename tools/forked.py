@@ -21,7 +21,6 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "forked",
-        "precompiled",
         "torch",
         "torchvision",
         "transformers.models.auto.processing_auto",

@@ -1,6 +1,7 @@
 //! How a judging command is used, apart from what its flags say, and how its report begins and ends.
 
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::gate::gate_run::GateRun;
@@ -11,9 +12,10 @@ use crate::host;
 use crate::judge::{self, contract};
 use crate::plan::Report;
 use crate::plan::provenance::Provenance;
+use crate::references::oracle::KeptModel;
 use crate::report::{self, Reporter};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Context {
     /// The words after `parity`, to repeat the run with.
     pub words: Vec<String>,
@@ -21,6 +23,7 @@ pub struct Context {
     /// For the selftest: finish the first failing case, and count the misses of the usual gate.
     pub is_scored: bool,
     pub gate: Option<Arc<GateRun>>,
+    pub kept_model: Option<Rc<KeptModel>>,
 }
 
 impl Context {

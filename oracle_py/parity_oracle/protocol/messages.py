@@ -122,6 +122,10 @@ class PlanSuite(Message):
     request: Request | None
 
 
+class EndRun(Message):
+    """Answers whether the model is as it was loaded, and so can serve another run."""
+
+
 class ReuseSurveys(Message):
     is_on: bool
 

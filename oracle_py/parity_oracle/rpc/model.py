@@ -1,5 +1,6 @@
 """What Rust asks of a model that has no family."""
 
+import gc
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from ..backends.overlay import Overlay
 from ..backends.transformers.body import has_a_body
 from ..engine.instrument import InstrumentedModel
 from ..engine.passes import MixedPrecision
+from ..engine.reuse import KEPT_PRODUCTS
 from ..engine.structure import is_within
 from ..evidence.edges import edges_of
 from ..evidence.pairing.steps import pair
@@ -43,6 +45,7 @@ class ModelOracle(Endpoint):
         self._reuses_surveys = False
         self._surveys: dict[Hashable, Survey] = {}
         self._take(backend)
+        self._loaded = backend, backend.addition
 
     def _take(self, backend: Backend) -> None:
         self._backend, self._oracle = backend, InstrumentedModel(backend)
@@ -52,6 +55,8 @@ class ModelOracle(Endpoint):
         match message:
             case messages.Origin():
                 return self._backend.origin
+            case messages.EndRun():
+                return self._end_run()
             case messages.LayOver(name, weight):
                 self._overlay.add(name, read(weight))
                 return None
@@ -89,6 +94,13 @@ class ModelOracle(Endpoint):
                 case = self._suite[index]
                 return capture(self._whole_oracle(), case.inputs, dtype, case.new_tokens, stops=False)
         raise self.unexpected(message)
+
+    def _end_run(self) -> bool:
+        backend, addition = self._loaded
+        self._surveys.clear()
+        gc.collect()
+        KEPT_PRODUCTS.begin_run()
+        return self._backend is backend and backend.addition is addition and not self._oracle.weights.overlay
 
     def _whole_oracle(self) -> InstrumentedModel:
         # Without its library the addition is still listed as uncovered when the capture is judged.

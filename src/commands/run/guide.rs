@@ -15,8 +15,12 @@ impl Run<'_> {
     /// The model that is loaded already, if a port has asked about it.
     pub(super) fn take_model(&self) -> Result<ModelOracle> {
         self.start_python()?;
-        let load = || ModelOracle::load(self.candidate.checkpoint(), self.args.oracle.trust_remote_code);
-        self.model.take().map_or_else(load, Ok)
+        let (checkpoint, trust) = (self.candidate.checkpoint(), self.args.oracle.trust_remote_code);
+        match (self.model.take(), &self.context.kept_model) {
+            (Some(model), _) => Ok(model),
+            (None, Some(kept)) => kept.or_load(checkpoint, trust),
+            (None, None) => ModelOracle::load(checkpoint, trust),
+        }
     }
 
     fn ask<T>(&self, question: impl FnOnce(&ModelOracle) -> Result<T>) -> Result<T> {

@@ -42,7 +42,9 @@ pub fn watch(args: &RunArgs, context: &Context) -> Result<Report> {
     Interpreter::keep_products();
     formats::map_copies_of(paths.clone());
     let words = context.words.iter().filter(|word| *word != "--watch").cloned().collect();
-    let (context, mut args) = (Context { words, ..context.clone() }, args.clone());
+    // Ray's workers last for one run, and a user's function may import files that no hash covers.
+    let kept_model = (args.ray.is_none() && args.reference.is_none()).then(Default::default);
+    let (context, mut args) = (Context { words, kept_model, ..context.clone() }, args.clone());
     let (mut changes, mut number) = (Changes::of(paths), 0);
     loop {
         tell(format!("Watching {}. Ctrl-C ends it.", names.join(", ")));
@@ -53,6 +55,9 @@ pub fn watch(args: &RunArgs, context: &Context) -> Result<Report> {
         // A change under this run is not held against the next.
         if let Err(error) = watch::check_all().and(ended) {
             tell(format!("error: {error}"));
+        }
+        if let Some(model) = &context.kept_model {
+            model.end_run();
         }
     }
 }

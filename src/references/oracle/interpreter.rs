@@ -1,24 +1,20 @@
 //! Starts Python, or joins the interpreter that loaded parity, and imports the oracle.
 
-use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use include_dir::{Dir, include_dir};
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
 use super::embedding::{initialise, is_running};
 use super::endpoint::{Endpoint, explain};
+use super::importer::import_root;
 use super::messages::{Start, UseDevice};
 use crate::error::{Error, Result};
 use crate::host::python::Versions;
 use crate::host::{self, python};
 
-static SOURCES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/oracle_py/parity_oracle");
-const IMPORTER: &str = include_str!("../../../oracle_py/importer.py");
 const REQUIREMENTS: &str = env!("PARITY_ORACLE_REQUIREMENTS");
 
 pub struct Interpreter {
@@ -32,15 +28,6 @@ static STARTED: OnceLock<Result<Interpreter>> = OnceLock::new();
 static IMPORTS_TRANSFORMERS: AtomicBool = AtomicBool::new(true);
 static KEEPS_PRODUCTS: AtomicBool = AtomicBool::new(false);
 static CHOSEN: OnceLock<PathBuf> = OnceLock::new();
-
-fn sources(folder: &Dir<'static>, into: &mut BTreeMap<String, &'static str>) {
-    let python_files =
-        folder.files().filter(|file| file.path().extension().is_some_and(|extension| extension == "py"));
-    into.extend(python_files.filter_map(|file| {
-        Some((format!("parity_oracle/{}", file.path().display()), file.contents_utf8()?))
-    }));
-    folder.dirs().for_each(|child| sources(child, into));
-}
 
 impl Interpreter {
     /// Picks another environment for the oracle. It must come before any other use.
@@ -91,20 +78,8 @@ impl Interpreter {
             initialise(&executable)?;
         }
         let root = Python::attach(|py| {
-            let mut files = BTreeMap::new();
-            sources(&SOURCES, &mut files);
-            let importer = PyModule::from_code(
-                py,
-                &CString::new(IMPORTER).unwrap_or_default(),
-                c"importer.py",
-                c"parity_importer",
-            );
-            importer
-                .and_then(|importer| {
-                    importer.call_method1("root", (files, IMPORTS_TRANSFORMERS.load(Ordering::Relaxed)))
-                })
-                .map(Endpoint::new)
-                .map_err(|cause| {
+            import_root(py, IMPORTS_TRANSFORMERS.load(Ordering::Relaxed)).map(Endpoint::new).map_err(
+                |cause| {
                     let what = if cause.is_instance_of::<PyImportError>(py) {
                         cause.to_string()
                     } else {
@@ -114,7 +89,8 @@ impl Interpreter {
                         "the oracle cannot start: {what}. {}",
                         python::install_hint(&executable, REQUIREMENTS)
                     ))
-                })
+                },
+            )
         })?;
         let keeps_products = KEEPS_PRODUCTS.load(Ordering::Relaxed);
         let mut versions = root.ask(&Start { threads: host::threads(), keeps_products })?;

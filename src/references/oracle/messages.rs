@@ -30,6 +30,7 @@ answered_by! {
     JoinCluster => usize;
     LeaveCluster => ();
     Origin => String;
+    EndRun => bool;
     Notes => Vec<String>;
     PlanRequest => RequestPlan;
     LayOver => ();
@@ -131,6 +132,9 @@ pub struct LoadModule {
 
 #[derive(Serialize)]
 pub struct Origin {}
+
+#[derive(Serialize)]
+pub struct EndRun {}
 
 #[derive(Serialize)]
 pub struct Notes {}
