@@ -72,6 +72,38 @@ def test_a_fault_is_said_in_the_porters_terms(judged, name, fault, dtype):
     assert "its noise floor" in result.stderr.partition("Looking for the cause")[0]
 
 
+def change_of_rank_4(module):
+    change = torch.randn(module.out_features, 4) @ torch.randn(4, module.in_features)
+    module.weight += 0.3 * module.weight.norm() / change.norm() * change
+
+
+def offset(module):
+    bias = torch.randn(module.out_features) / 2
+    module.register_forward_hook(lambda _, args, out: out + bias * out.std())
+
+
+def garbage_in_the_first_rows(module):
+    module.register_forward_hook(lambda _, args, out: out.index_copy(1, torch.arange(4), out[:, 4:8].flip(-1)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (change_of_rank_4, r"low-rank change .*`self_attn.(k_proj` and `self_attn.v|v_proj` and `self_attn.k)_proj`"),
+        (offset, "as from wrong biases$"),
+        (garbage_in_the_first_rows, "^(?!.*(low-rank|biases))"),
+    ],
+)
+def test_a_fault_in_two_matrices_is_fitted_in_both(judged, fault, expected):
+    def plant(port):
+        attention = port.get_submodule(LAYER).self_attn
+        fault(attention.k_proj)
+        fault(attention.v_proj)
+
+    result = judged("llama", plant, calls=[{"input_ids": BATCH["input_ids"].reshape(1, -1)[:, :90]}])
+    assert re.search(expected, said(result, LAYER))
+
+
 def test_noise_gets_no_place(judged):
     def add_noise(port):
         port.get_submodule(LAYER).mlp.register_forward_hook(lambda _, args, out: out + 0.1 * torch.randn_like(out))

@@ -1,4 +1,4 @@
-"""A field is many numbers at one site, such as a gain for each channel. It is fitted by L-BFGS."""
+"""A field is many numbers at one site, such as a gain for each channel."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...engine.change import Change
+from .descent import Fitted
 from .objective import HELD_OUT, Objective, Slopes
 from .rules import Rule, everything
 from .sites import Kind, Site
@@ -38,7 +39,7 @@ class Shape(Enum):
 GAINS = (Shape.CHANNEL_GAINS, Shape.ROW_GAINS, Shape.PART_GAINS)
 
 
-class Field:
+class Field(Fitted):
     """It has a number for each of the `parts` of a row, and for each row unless its shape is the same in all.
 
     Only the `rows` and `channels` given are changed.
@@ -47,6 +48,7 @@ class Field:
     def __init__(
         self, site: Site, slopes: Slopes, shape: Shape, parts: int, rows: Rule, channels: Tensor | None = None
     ) -> None:
+        super().__init__()
         self.site, self.slopes, self.shape, self.rows = site, slopes, shape, rows
         self.size = (1 if shape in (Shape.CHANNEL_GAINS, Shape.OFFSETS) else len(site.labels), parts)
         self._mask = rows.members[:, None] & (everything(site.width).members if channels is None else channels)
@@ -63,10 +65,6 @@ class Field:
         along = max(0.0, float((guess * self._gathered(carrier * slopes.held_out)).sum()))
         energies = (guess.square() * self.reach).sum(), (guess * of_noise).sum((1, 2)).square().mean()
         self.promise = along / max(*map(float, energies), 1e-30) ** 0.5
-        # In floors, on what was held out.
-        self.left = math.inf
-        self.has_settled = False
-        self._solver: torch.optim.LBFGS | None = None
 
     def _gathered(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(1, (self.size[1], -1)).sum(2).sum_to_size(self.size)
@@ -77,39 +75,11 @@ class Field:
             lambda value: value + (value.nan_to_num(0, 0, 0) * spread if self.shape in GAINS else spread)
         )
 
-    def _start(self, objective: Objective) -> list[Tensor]:
-        """Scaled so that each moves the loss alike."""
+    def start(self, objective: Objective) -> list[Tensor]:
         return [torch.zeros(self.size)]
 
-    def _numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
+    def numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
         return variables[0] * objective.size * self._damped.rsqrt()
-
-    def fit(self, objective: Objective, runs: int) -> None:
-        if self._solver is None:
-            start = [variable.requires_grad_() for variable in self._start(objective)]
-            self._solver = torch.optim.LBFGS(start, tolerance_change=1e-12, line_search_fn="strong_wolfe")
-        settings = self._solver.param_groups[0]
-        settings["max_iter"] = settings["max_eval"] = runs
-        least, left_before = math.inf, self.left
-
-        def loss() -> Tensor:
-            nonlocal least
-            numbers = self._numbers_of(settings["params"], objective)
-            residual = objective.residual(self.change(numbers))
-            value = objective.loss(residual)
-            if not (value.isfinite() and value.requires_grad):
-                raise FloatingPointError
-            for variable, slope in zip(settings["params"], torch.autograd.grad(value, settings["params"]), strict=True):
-                variable.grad = slope.nan_to_num(0, 0, 0).contiguous()
-            if value < least:
-                least, self.numbers, self.left = float(value.detach()), numbers.detach(), objective.left(residual)
-            return value.detach()
-
-        try:
-            self._solver.step(loss)
-        except FloatingPointError:
-            self.has_settled = True
-        self.has_settled |= self.left > 0.97 * left_before
 
 
 class LowRankField(Field):
@@ -133,14 +103,14 @@ class LowRankField(Field):
         left, sizes, right = torch.linalg.svd(self._basis.T @ scaled, full_matrices=False)
         return left, sizes, right
 
-    def _start(self, objective: Objective) -> list[Tensor]:
+    def start(self, objective: Objective) -> list[Tensor]:
         left, sizes, right = self._factors()
         # A term of size zero would have no gradient.
         sizes = sizes[: self.rank].clamp(min=1e-3 * float(sizes[0]))
         roots = (sizes / objective.size * (1 if self.left < math.inf else 0.1)).sqrt()
         return [(left[:, : self.rank] * roots).contiguous(), (roots[:, None] * right[: self.rank]).contiguous()]
 
-    def _numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
+    def numbers_of(self, variables: list[Tensor], objective: Objective) -> Tensor:
         return self._basis @ variables[0] @ variables[1] * objective.size * self._row_scale
 
     def fit(self, objective: Objective, runs: int) -> None:

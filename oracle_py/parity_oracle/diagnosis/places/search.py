@@ -17,6 +17,7 @@ from ..sample import Sample
 from . import rules, wording
 from .extent import extent_of
 from .fields import GAINS, Field, Shape, fields_at, is_checkable, low_rank_at
+from .joint import Joint, JointSearch
 from .labels import Grids
 from .objective import Objective, Slopes
 from .patches import Patch, lost_pages, patch_of
@@ -65,6 +66,7 @@ class PlaceSearch:
         self.slopes: dict[Site, Slopes] = {}
         self._fields: list[Field] = []
         self._patched: set[str] = set()
+        self._joints: list[Joint] = []
 
     def _rows_of(self, site: Site) -> rules.Rule:
         return self.extent.suspect_rows if site.labels is self.labels else rules.everything(len(site.labels))
@@ -124,6 +126,11 @@ class PlaceSearch:
             self._fields += sorted(low, key=lambda field: -field.promise)
             yield from self._race(LOW_RANK_ROUNDS, lambda field: field.shape is Shape.LOW_RANK)
         yield from self._fit_rivals()
+        # A changed weight or bias would touch every row.
+        if self._fields and not self._holding() and not self.extent.rows.words:
+            search = JointSearch(self._fields, self._objective)
+            yield from ([] for _ in search.steps())
+            self._joints = search.fitting
 
     def _race(self, rounds: tuple[tuple[int, int], ...], takes_part: Callable[[Field], bool]) -> Iterator[Ideas]:
         assert self._objective
@@ -230,17 +237,14 @@ class PlaceSearch:
             alike = [one for one in alike if one.left / honest(one) <= 1.1 * min(o.left / honest(o) for o in alike)]
         return [field for field in alike if field.count <= 2 * alike[0].count]
 
-    @property
-    def has_a_place(self) -> bool:
-        return bool(self._holding())
-
     def suspects(self) -> list[str]:
         """The modules of the fields that hold. Experts that were given the wrong rows are innocent."""
-        holding = self._holding()
+        holding = self._holding() or [field for joint in self._joints for field in joint.fields]
         if holding and holding[0].site.kind is Kind.ROUTING and holding[0].shape is Shape.FREE:
             return self._context.routers
         return list(dict.fromkeys(field.site.path for field in holding))
 
     def sentence(self) -> str | None:
-        holding = self._holding()
-        return wording.shared_by(holding, self._context, self._metric.element_noise) if holding else None
+        if holding := self._holding():
+            return wording.shared_by(holding, self._context, self._metric.element_noise)
+        return wording.of_joints(self._joints, self._context) if self._joints else None

@@ -9,6 +9,7 @@ from ...engine.structure import is_within
 from ..context import StageContext
 from . import rules
 from .fields import Field, LowRankField, Shape
+from .joint import Joint
 from .sites import Kind
 
 # A number is taken as not zero from this many times its variance.
@@ -16,6 +17,7 @@ SIGNIFICANT = 9.0
 # A rule may leave out this part of a field's effect, and fewer parts may leave this much unexplained.
 LEFT_OUT = 0.03
 FRACTIONS = {2: ("half", "two"), 4: ("quarter", "four"), 8: ("eighth", "eight")}
+ADAPTER = "such as a LoRA adapter that is missing or wrongly scaled"
 
 
 def _extent(field: Field, axis: int, variance: float, rule_for: Callable[[Tensor], rules.Rule]) -> str | None:
@@ -80,10 +82,8 @@ def _alone(field: Field, title: str, variance: float, router: str, with_rows: bo
     rows = _extent(field, 1, variance, lambda one: rules.for_rows(one, site.labels)) if is_by_row else None
     within = f", in {rows}" if rows else ""
     if isinstance(field, LowRankField):
-        return (
-            f"{title} is off by a matrix of rank {field.rank} or less, as from a low-rank change of its weight, "
-            "such as a LoRA adapter that is missing or wrongly scaled"
-        )
+        change = f"a low-rank change of its weight, {ADAPTER}"
+        return f"{title} is off by a matrix of rank {field.rank} or less, as from {change}"
     if field.shape is Shape.FREE and site.kind is Kind.ROUTING:
         return _other_experts(field, router)
     if field.shape is Shape.FREE:
@@ -120,3 +120,10 @@ def shared_by(fields: list[Field], context: StageContext, noise: float) -> str |
     inner = (path for path in context.span if path and path != context.tap.module)
     common = next((path for path in inner if all(is_within(field.site.path, path) for field in fields)), None)
     return f"the error arises in {context.spelt([common])}" if common else None
+
+
+def of_joints(joints: list[Joint], context: StageContext) -> str:
+    if joints[0].fields[0].shape is Shape.OFFSETS:
+        return "the error fits the same offset in every row of some matrices' outputs, as from wrong biases"
+    names = (" and ".join(context.spelt([field.site.path]) for field in joint.fields) for joint in joints)
+    return f"the error fits a low-rank change of the weights of {', or of '.join(names)}, {ADAPTER}"
