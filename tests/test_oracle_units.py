@@ -25,7 +25,8 @@ from parity_oracle.engine.taps import Step, Tap
 from parity_oracle.evidence.shares import NoiseMetric
 from parity_oracle.protocol import messages, wire
 from parity_oracle.protocol.errors import MissingError
-from parity_oracle.protocol.limits import CauseLimits, NoiseModel
+from parity_oracle.protocol.limits import CauseLimits, Limits, NoiseModel
+from parity_oracle.protocol.shares import Share
 from parity_oracle.protocol.stages import Role, Stage
 
 NOISE = NoiseModel(1 << 22, 4096, 8, 0.4, 4, 0.5)
@@ -119,6 +120,16 @@ def test_a_share_sees_a_fault_that_is_smaller_than_rounding(share):
     found = metric.share(metric.between(metric.port, TRUTH), metric.between(TRUTH + fault, TRUTH))
     assert metric.distance(TRUTH) < 1.5
     assert found.value == pytest.approx(share, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("port", "baseline", "shows"),
+    [(1, 0, True), (1.45, 0.45, True), (1, 0.7, False), (0.3, -0.7, False), (2, 0, False)],
+)
+def test_a_fault_shows_beside_the_bias_that_rounding_has_too(port, baseline, shows):
+    limits = Limits.__new__(Limits)
+    vars(limits).update(misfit=0.35, least_share=0.5, standard_errors=6)
+    assert limits.shows(Share(port, baseline, energy=1, variance=1e-4)) == shows
 
 
 def cause_among(ending, **truths):

@@ -62,7 +62,7 @@ def record_lone_norm(folder: Path, dtype: str, seed: int, out: Path) -> None:
     recorder.save(out)
 
 
-def record_in_jax(folder: Path, kind: str, dtype: str, seeds: range) -> None:
+def record_in_jax(folder: Path, kind: str, dtype: str, seeds: range, width: int = 96) -> None:
     """A seeded model and its trace in `folder/SEED`, for each seed. Sizes stay the same, so JAX compiles once."""
     # JAX starts threads, so only a fork that is about to use it may import it.
     import jax_ports
@@ -70,7 +70,8 @@ def record_in_jax(folder: Path, kind: str, dtype: str, seeds: range) -> None:
     transformers.logging.disable_progress_bar()
     for seed in seeds:
         torch.manual_seed(seed)
-        sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+        sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3}
+        sizes |= {"num_hidden_layers": 3, "num_attention_heads": 4}
         activation = ("gelu_pytorch_tanh", "gelu", "silu")[seed % (3 if kind == "llama" else 2)]
         model: Any
         if kind == "llama":

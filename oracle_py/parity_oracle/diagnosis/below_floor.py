@@ -162,7 +162,8 @@ class StageTests:
         finding = None
         if any(limits.suspects(one, limits.misfit) for one in (share, self._memory.looks[key])) and self._can_test():
             finding = self._test(probe, self._memory.exact[key])
-        self.result.tested.note(probe.variants[0].name, probe.label, limits.rules_out(share))
+        is_ruled_out = limits.rules_out(share) and limits.rules_out(share.beyond_the_baseline)
+        self.result.tested.note(probe.variants[0].name, probe.label, is_ruled_out)
         return finding
 
     def _test(self, probe: Probe, earlier: Share) -> Finding | None:
@@ -184,7 +185,8 @@ class StageTests:
     def _finding(self, probe: Probe, variant: Hypothesis, share: Share) -> Finding | None:
         fit = variant.fit
         if fit is None or probe.value is None:
-            return Finding(variant, share) if self._limits.shows(share) else None
+            shown = filter(self._limits.shows, map(share.stretched, probe.sizes))
+            return next((Finding(variant, one) for one in shown), None)
         tried = probe.value - fit.reference
         stretched = {value: share.stretched((value - fit.reference) / tried) for value in fit.likely}
         fitting = {value: one for value, one in stretched.items() if self._limits.shows(one)}

@@ -49,6 +49,8 @@ class Probe:
     value: float | None = None
     # Whether the input can show it at all.
     can_show: bool = True
+    # How many times its own direction the fault may be.
+    sizes: tuple[float, ...] = (1,)
 
 
 def _epsilons(context: StageContext, inside: list[str]) -> Iterator[Probe]:
@@ -78,6 +80,7 @@ def activation_habits(paths: list[str], dtype: torch.dtype) -> list[Habit]:
 
 
 def _activations(context: StageContext, inside: list[str]) -> Iterator[Probe]:
+    is_bf16 = context.session.offers["baseline"].dtype == torch.bfloat16
     by_key: dict[str | None, list[str]] = {}
     for path in inside:
         if is_activation(context.modules[path]):
@@ -86,10 +89,13 @@ def _activations(context: StageContext, inside: list[str]) -> Iterator[Probe]:
         sets = [chosen for _, chosen in context.target_sets(paths)]
         for other in MISTAKEN.get(reference or "", ()):
             variants = [other_activation(context, chosen, other) for chosen in reversed(sets)]
+            # Rounded to bf16 after every operation, as in JAX, tanh GELU is nearly twice as far from erf GELU.
+            may_double = is_bf16 and (reference, other) == ("gelu", "gelu_pytorch_tanh")
             yield Probe(
                 f"{ACTIVATIONS[other].title} for {ACTIVATIONS[reference or ''].title}",
                 variants,
                 partial(activation_habits, paths),
+                sizes=(1, 2) if may_double else (1,),
             )
 
 

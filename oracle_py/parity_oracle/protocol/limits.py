@@ -76,9 +76,9 @@ class Limits:
 
     def shows(self, share: Share) -> bool:
         """The baseline is honest, so what it shares with the port is no fault."""
-        excess = min(share.value, share.value - share.baseline_value)
-        is_clear = excess >= max(self.least_share, self.standard_errors * share.standard_error)
-        return self.fits(share) and is_clear
+        readings = share, share.beyond_the_baseline
+        least = max(self.least_share, self.standard_errors * share.standard_error)
+        return any(map(self.fits, readings)) and all(one.value >= least for one in readings)
 
     def fits(self, share: Share) -> bool:
         return abs(share.value - 1) <= self.misfit

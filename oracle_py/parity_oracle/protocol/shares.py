@@ -1,7 +1,7 @@
 """How much of an error lies along a fault. `evidence/shares.py` measures it."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 
 @dataclass
@@ -25,12 +25,13 @@ class Share:
         return Share(along, baseline_along, self.energy * square, self.variance * square, self.habit * abs(factor))
 
     @property
-    def value(self) -> float:
-        return self.along / self.energy if self.energy > 0 else 0.0
+    def beyond_the_baseline(self) -> "Share":
+        """Rounding has a bias of its own, as where GELU's result rounds back to its input. The baseline has it too."""
+        return replace(self, along=self.along - self.baseline_along, baseline_along=0.0)
 
     @property
-    def baseline_value(self) -> float:
-        return self.baseline_along / self.energy if self.energy > 0 else 0.0
+    def value(self) -> float:
+        return self.along / self.energy if self.energy > 0 else 0.0
 
     @property
     def standard_error(self) -> float:
