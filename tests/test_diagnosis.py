@@ -225,7 +225,7 @@ def test_an_honest_port_in_jax_raises_no_alarm(parity, tmp_path, kind):
 
 
 def test_jaxs_default_gelu_is_told_from_the_exact_one_in_bf16(parity, tmp_path):
-    forked.call(honest_ports.record_in_jax, tmp_path, "siglip", "bf16", range(1), 768)
+    forked.call(honest_ports.record_in_jax, tmp_path, "siglip", "bf16", range(1), 384)
     edit_json(tmp_path / "0/model/config.json", lambda config: config.update(hidden_act="gelu"))
     result = parity("run", "--model", "0/model", "--trace", "0/trace.safetensors")
     assert confirmed(result)["detail"] == "`mlp.activation_fn` is tanh GELU; the reference uses erf GELU"
