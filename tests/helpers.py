@@ -22,6 +22,14 @@ def shallow(family):
     return "--family", family, "--geometry", "shallow"
 
 
+def said(result, stage=None):
+    found = breach(result, stage)
+    assert not found.get("failures"), found["failures"]
+    is_confirmed = found["cause"] and found["cause"]["confirmed"]
+    assert not (is_confirmed and found["where"])
+    return found["cause"]["detail"] if is_confirmed else found["where"] or ""
+
+
 def stages(result, status=None):
     found = [stage for case in result.report["cases"] for stage in case["stages"]]
     return {stage["name"]: stage for stage in found if status in (None, stage["status"])}

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import sweep
 import tracing
-from helpers import assert_passes, breach, stages
+from helpers import assert_passes, breach, said, stages
 from planted import placed
 from planted.fault import last_block
 
@@ -31,14 +31,6 @@ def judged(judge_trace, checkpoints):
         return judge_trace(checkpoints(name), tracing.record_calls(port, calls, modules), *words)
 
     return call
-
-
-def said(result, stage=None):
-    found = breach(result, stage)
-    assert not found.get("failures"), found["failures"]
-    is_confirmed = found["cause"] and found["cause"]["confirmed"]
-    assert not (is_confirmed and found["where"])
-    return found["cause"]["detail"] if is_confirmed else found["where"] or ""
 
 
 @pytest.mark.parametrize(

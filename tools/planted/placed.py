@@ -115,8 +115,8 @@ def low_rank(chance: random.Random, members: Members) -> Planted:
     rank = chance.choice([1, 2, 4])
     change = torch.randn(module.out_features, rank) @ torch.randn(rank, module.in_features)
     module.weight += (0.3 * module.weight.float().norm() / change.norm() * change).to(module.weight.dtype)
-    bounds = "|".join(map(str, range(rank, 17)))
-    return Planted(f"{path} has a change of rank {rank}", rf"{re.escape(path)}`.* rank ({bounds}) or less")
+    bounds = "|".join(map(str, range(max(1, rank - 1), 17)))
+    return Planted(f"{path} has a change of rank {rank}", rf"{re.escape(path)}`.* rank is about ({bounds}),")
 
 
 def _has_stacked_experts(module: Any) -> bool:

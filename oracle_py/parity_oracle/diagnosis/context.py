@@ -50,6 +50,13 @@ class StageContext:
         truth, baseline = (self.session.offers[side] for side in ("truth", "baseline"))
         return kind(self.port, offered(truth), offered(baseline), baseline.dtype, model)
 
+    def first_wrong_row(self) -> int | None:
+        truth = offered(self.session.offers["truth"])
+        if truth.numel() != self.port.numel() or truth.ndim < 2:
+            return None
+        errors = (self.port.reshape(truth.shape).float() - truth.float()).norm(dim=-1).flatten()
+        return int((errors > 0.05 * errors.max()).int().argmax())
+
     def replay(self, change: Change) -> Tensor:
         """The baseline under a change."""
         return replay(self.session, change, is_truth=False)

@@ -72,6 +72,12 @@ def with_tensors(context: StageContext, makers: Mapping[str, Callable[[], Tensor
     return Change(patches=patches, patched=[name.rpartition(".")[0] for name in makers])
 
 
+def tensor_gain(context: StageContext, paths: list[str], key: str, factor: float) -> Change:
+    """On each module's `weight` or `bias`."""
+    names = (f"{path}.{key}" for path in paths)
+    return with_tensors(context, {name: partial(stored(context, name).double().mul, factor) for name in names})
+
+
 def on_output(edit: Callable[[Tensor, Any], Tensor]) -> Around:
     """`edit` gets a module's first output and its first input."""
 

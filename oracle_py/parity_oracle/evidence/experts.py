@@ -20,6 +20,15 @@ def expert_counts(mixture: nn.Module) -> set[int]:
     return {*lists, *(len(weight) for weight in mixture.parameters() if weight.ndim == 3)}
 
 
+def picks_given(module: nn.Module, args: tuple[object, ...]) -> Tensor | None:
+    """Experts are a module that is given rows, each row's picks, and the weights of those."""
+    match args:
+        case Tensor() as hidden, Tensor() as picks, Tensor() as weights if len(expert_counts(module)) == 1:
+            are_picks = not picks.is_floating_point() and picks.ndim == 2 and len(picks) == len(hidden)
+            return picks if are_picks and picks.shape == weights.shape else None
+    return None
+
+
 def is_routing(modules: dict[str, nn.Module], choice: Choice) -> bool:
     """A router is a module that chooses among as many options as it, or its parent, has experts."""
     path = choice.site.module

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -113,4 +114,24 @@ def head_layout(context: StageContext) -> Iterator[Hypothesis]:
         yield Hypothesis("head-layout", detail, Change(functions={"attention": crossed}))
 
 
-HYPOTHESES: list[Source] = [attention_scale, gqa_order, head_layout]
+def operand_layout(context: StageContext) -> Iterator[Hypothesis]:
+    """A view with no transpose, or a cache in another order than its kernel reads."""
+
+    def misread(
+        places: tuple[int, ...], read: Callable[[Tensor], Tensor], attend: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return attend(*(read(one) if place in places else one for place, one in enumerate(args)), **kwargs)
+
+    readings: dict[str, Callable[[Tensor], Tensor]] = {
+        "stored token by token, but read head by head": lambda one: one.transpose(1, 2).reshape(one.shape),
+        "stored head by head, but read token by token": lambda one: one.reshape(one.transpose(1, 2).shape).transpose(
+            1, 2
+        ),
+    }
+    operands = {"values": (3,), "keys and values": (2, 3), "queries, keys and values": (1, 2, 3)}
+    for (names, places), (words, read) in product(operands.items(), readings.items()) if context.attentions else ():
+        change = Change(functions={"attention": partial(misread, places, read)})
+        yield Hypothesis("head-layout", f"attention's {names} are {words}", change)
+
+
+HYPOTHESES: list[Source] = [attention_scale, gqa_order, head_layout, operand_layout]

@@ -80,6 +80,24 @@ def norm_kind(context: StageContext) -> Iterator[Hypothesis]:
         )
 
 
+def norm_variance(context: StageContext) -> Iterator[Hypothesis]:
+    """torch's `var` and `std` divide by one less than the count, unless they are told otherwise."""
+
+    def unbiased(norm: Any, is_epsilon_outside: bool, _forward: Any, x: Tensor) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        variance, mean = torch.var_mean(wide, -1, keepdim=True)
+        size = variance.sqrt() + norm.eps if is_epsilon_outside else (variance + norm.eps).sqrt()
+        normed = (wide - mean) / size * (1 if norm.weight is None else norm.weight)
+        return (normed if norm.bias is None else normed + norm.bias).to(x.dtype)
+
+    norms = context.of_kind(lambda module: type(module) is nn.LayerNorm and len(module.normalized_shape) == 1)
+    for names, paths in context.target_sets(norms):
+        for is_outside, more in ((False, ""), (True, ", with epsilon outside the root")):
+            detail = f"{names} {verb(paths, 'divides', 'divide')} the variance by n - 1{more}; the reference by n"
+            change = Change({path: partial(unbiased, context.modules[path], is_outside) for path in paths})
+            yield Hypothesis("norm-kind", detail, change)
+
+
 def _rms(x: Tensor, width: int, epsilon: float) -> Tensor:
     """Of each run of `width` elements, in the shape of `x`."""
     runs = x.to(torch.promote_types(x.dtype, torch.float32)).reshape(-1, width)
@@ -141,14 +159,16 @@ def activation(context: StageContext) -> Iterator[Hypothesis]:
             yield from (other_activation(context, paths, key) for key in ACTIVATIONS if key not in references)
 
 
-def bias_dropped(context: StageContext) -> Iterator[Hypothesis]:
+def biases(context: StageContext) -> Iterator[Hypothesis]:
     biased = context.of_kind(lambda module: has_weight(module, "bias"))
     sets = [paths for _, paths in context.target_sets(biased)]
     qkv = [path for path in biased if path.endswith(("q_proj", "k_proj", "v_proj"))]
     for paths in [*sets, *([qkv] if qkv and qkv not in sets else [])]:
-        zeros = {f"{path}.bias": partial(torch.zeros_like, edits.stored(context, f"{path}.bias")) for path in paths}
-        detail = f"the bias of {context.spelt(paths)} is missing"
-        yield Hypothesis("bias-dropped", detail, edits.with_tensors(context, zeros))
+        subject = f"the bias of {context.spelt(paths)}"
+        yield Hypothesis("bias-dropped", f"{subject} is missing", edits.tensor_gain(context, paths, "bias", 0))
+        for ranks in SHARDS if not epsilon_name(context.modules[paths[0]]) else ():
+            detail = f"{subject} is added {ranks} times, as by each of {ranks} ranks"
+            yield Hypothesis("bias-repeated", detail, edits.tensor_gain(context, paths, "bias", ranks))
 
 
 def tied_head(context: StageContext) -> Iterator[Hypothesis]:
@@ -162,4 +182,13 @@ def tied_head(context: StageContext) -> Iterator[Hypothesis]:
             )
 
 
-HYPOTHESES: list[Source] = [activation, norm_epsilon, bias_dropped, tied_head, norm_kind, norm_extent, norm_groups]
+HYPOTHESES: list[Source] = [
+    activation,
+    norm_epsilon,
+    biases,
+    tied_head,
+    norm_kind,
+    norm_variance,
+    norm_extent,
+    norm_groups,
+]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...backends.transformers.towers import frame_bounds, grid_of, window_plan
 from ...engine.change import Change
-from ...engine.replay import offered
 from ..context import Source, StageContext
 from ..hypothesis import Hypothesis
 from .attention import argument, attention_sets, with_argument
@@ -19,6 +18,7 @@ from .positions import rotary_positions
 # An additive mask hides a key with a value below this.
 HIDING = -1e4
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
+TILES = (8, 16, 32, 64, 128, 256)
 
 
 @dataclass
@@ -56,6 +56,10 @@ class Sight:
     def window(self, width: float) -> Tensor:
         return torch.where(self.behind >= 0, (self.behind < width) & self.is_real, self.sees)
 
+    def in_one_tile(self, size: int) -> Tensor:
+        keys = torch.arange(self.key.shape[-2])
+        return (self.behind + keys) // size == keys // size
+
     def band(self, radius: int) -> Tensor:
         return (self.behind.abs() <= radius) & self.is_real
 
@@ -83,14 +87,6 @@ def other_window(context: StageContext, paths: list[str], key: str, reference: i
 def _sight(context: StageContext, path: str) -> Sight:
     call = context.attentions[path]
     return Sight(argument(call.args, call.kwargs, "attention_mask"), call.args[1], call.args[2])
-
-
-def _first_wrong_row(context: StageContext) -> int | None:
-    truth = offered(context.session.offers["truth"])
-    if truth.numel() != context.port.numel() or truth.ndim < 2:
-        return None
-    errors = (context.port.reshape(truth.shape).float() - truth.float()).norm(dim=-1).flatten()
-    return int((errors > 0.05 * errors.max()).int().argmax())
 
 
 def masks(context: StageContext) -> Iterator[Hypothesis]:
@@ -135,7 +131,7 @@ def windows(context: StageContext) -> Iterator[Hypothesis]:
                 yield Hypothesis("attention-window", detail, seeing(context, paths, partial(Sight.band, radius=radius)))
         near = [reach - 1, reach + 1, reach + 2, reach // 2, 2 * reach] if is_windowed or reach == size else []
         # A window first shows in the row that is as far in as it is wide.
-        for width in dict.fromkeys([*near, size, _first_wrong_row(context) or 0]):
+        for width in dict.fromkeys([*near, size, context.first_wrong_row() or 0]):
             if not 0 < width < keys:
                 continue
             if near and reach == size and key == "sliding_window":
@@ -144,6 +140,38 @@ def windows(context: StageContext) -> Iterator[Hypothesis]:
             reference = f"`{key}` {size}" if is_windowed and setting else f"{reach}" if is_windowed else "none here"
             detail = f"{where}attention has a sliding window of {width} tokens; the reference has {reference}"
             yield Hypothesis("attention-window", detail, seeing(context, paths, partial(Sight.window, width=width)))
+
+
+def tiled_masks(context: StageContext) -> Iterator[Hypothesis]:
+    """What a kernel gets wrong at its diagonal, and a prompt in chunks at their edges."""
+
+    def all_but_its_own(sight: Sight) -> Tensor:
+        return sight.sees & ((sight.behind > 0) | (sight.sees.sum(-1, keepdim=True) == 1))
+
+    def all_of_its_tile(size: int, sight: Sight) -> Tensor:
+        return sight.sees | (sight.in_one_tile(size) & sight.is_real)
+
+    def only_its_tile(size: int, sight: Sight) -> Tensor:
+        return sight.sees & sight.in_one_tile(size)
+
+    for where, paths in attention_sets(context):
+        sight = _sight(context, paths[0])
+        sizes = [size for size in TILES if size < sight.key.shape[-2]]
+        if sight.query.shape[-2] == 1:
+            continue
+        if not sight.is_causal():
+            for size in sizes:
+                detail = f"each tile of {size} tokens sees only itself"
+                yield Hypothesis("mask-tiled", where + detail, seeing(context, paths, partial(only_its_tile, size)))
+            continue
+        detail = "the causal mask hides each token's own key"
+        yield Hypothesis("mask-shifted", where + detail, seeing(context, paths, all_but_its_own))
+        for size in sizes:
+            detail = f"the causal mask is not applied within the diagonal's tiles of {size} tokens"
+            yield Hypothesis("mask-tiled", where + detail, seeing(context, paths, partial(all_of_its_tile, size)))
+        if (size := context.first_wrong_row() or 0) > 1:
+            detail = f"each chunk of {size} tokens sees none of the earlier ones"
+            yield Hypothesis("mask-tiled", where + detail, seeing(context, paths, partial(only_its_tile, size)))
 
 
 def mask_from_positions(context: StageContext) -> Iterator[Hypothesis]:
@@ -188,4 +216,4 @@ def segments(context: StageContext) -> Iterator[Hypothesis]:
         yield Hypothesis("attention-window", detail, _bounded(paths, everything).together_with(band))
 
 
-HYPOTHESES: list[Source] = [segments, mask_from_positions, masks, windows]
+HYPOTHESES: list[Source] = [segments, mask_from_positions, masks, windows, tiled_masks]

@@ -1,8 +1,10 @@
 """Edits of each module that the stage ran: skipped, dropped, repeated, or too strong."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
@@ -16,8 +18,9 @@ from ...engine.replay import replay
 from ...engine.taps import selected
 from ...engine.watcher import first_tensor
 from .. import edits
-from ..context import Source, StageContext, alone_and_in_groups, role_of, verb
+from ..context import Source, StageContext, alone_and_in_groups, has_weight, role_of, verb
 from ..hypothesis import Fit, Hypothesis, Rank
+from .layers import epsilon_name
 
 GAINS = (0.25, 0.5, 0.5**0.5, 2**0.5, 2.0, 4.0)
 
@@ -81,6 +84,49 @@ def structure(context: StageContext) -> Iterator[Hypothesis]:
             yield Hypothesis(name, detail, Change(dict.fromkeys(paths, around)), Rank.MODULE)
 
 
+def residual_after_its_norm(context: StageContext) -> Iterator[Hypothesis]:
+    """Some families add a branch to its norm's output, and others to that norm's input."""
+
+    def change(branches: dict[str, str]) -> Change:
+        moved: dict[str, Tensor] = {}
+
+        def noting(branch: str, normed: Tensor, given: Tensor) -> Tensor:
+            moved[branch] = normed - given
+            return normed
+
+        def adding(branch: str, output: Tensor, _given: Tensor) -> Tensor:
+            return output + moved.pop(branch)
+
+        norms = {norm: edits.on_output(partial(noting, branch)) for branch, norm in branches.items()}
+        return Change(norms | {branch: edits.on_output(partial(adding, branch)) for branch in branches})
+
+    outputs, fed = _outputs(context), dict[str, str]()
+    for norm, branch in itertools.permutations(outputs, 2):
+        given = first_tensor(context.calls[branch].args, context.calls[branch].kwargs)
+        is_sibling = norm.rpartition(".")[0] == branch.rpartition(".")[0] and epsilon_name(context.modules[norm])
+        if is_sibling and given is outputs[norm] and outputs[branch].shape == given.shape:
+            fed[branch] = norm
+    for branches in alone_and_in_groups([*fed], [role_of, lambda _: None]):
+        norms = context.spelt([fed[branch] for branch in branches])
+        detail = f"the residual of {context.spelt(branches)} is taken after {norms}; the reference takes it before"
+        yield Hypothesis("residual", detail, change({branch: fed[branch] for branch in branches}), Rank.MODULE)
+
+
+def table_indexes(context: StageContext) -> Iterator[Hypothesis]:
+    """Some families keep their first two positions for padding, and a port may have no token types."""
+
+    def looking_up(rows: int, factor: int, offset: int, forward: Any, indexes: Tensor) -> Any:
+        return forward((indexes * factor + offset).clamp(0, rows - 1))
+
+    options = {"all 0": (0, 0), "2 too high": (1, 2), "2 too low": (1, -2)}
+    for path in context.of_kind(lambda module: type(module) is nn.Embedding):
+        for words, (factor, offset) in options.items() if path in context.calls else ():
+            change = Change({path: partial(looking_up, context.modules[path].num_embeddings, factor, offset)})
+            yield Hypothesis(
+                "table-index", f"the indexes into {context.spelt([path])} are {words}", change, Rank.WEIGHT
+            )
+
+
 def gain_fit(context: StageContext, paths: list[str], likely: list[float] | None = None) -> Fit:
     def sentence(factor: str) -> str:
         return f"the output of {context.spelt(paths)} is scaled: it is {factor} times the reference's"
@@ -113,6 +159,17 @@ def gains(context: StageContext) -> Iterator[Fit]:
     for paths in _sets(context, [*outputs]):
         width = outputs[paths[0]].shape[-1]
         yield gain_fit(context, paths, [*GAINS, width**0.5, width**-0.5])
+
+
+def gains_before_a_bias(context: StageContext) -> Iterator[Fit]:
+    """Where all rows are about as large, this is what another epsilon looks like."""
+    norms = context.of_kind(
+        lambda module: bool(epsilon_name(module)) and all(has_weight(module, key) for key in ("weight", "bias"))
+    )
+    for paths in _sets(context, norms):
+        sentence = f"the output of {context.spelt(paths)} is scaled before its bias: it is {{}} times the reference's"
+        change = partial(edits.tensor_gain, context, paths, "weight")
+        yield replace(gain_fit(context, paths), change=change, sentence=sentence.format)
 
 
 def own_methods(module: Any) -> dict[str, Any]:
@@ -155,7 +212,8 @@ def methods(context: StageContext) -> Iterator[Hypothesis]:
 def fitted_factors(context: StageContext) -> Iterator[Fit]:
     """One source, so that no search ends between these rivals."""
     yield from gains(context)
+    yield from gains_before_a_bias(context)
     yield from activation_slopes(context)
 
 
-HYPOTHESES: list[Source] = [structure, methods, fitted_factors]
+HYPOTHESES: list[Source] = [structure, residual_after_its_norm, table_indexes, methods, fitted_factors]

@@ -267,6 +267,18 @@ def other_positions(context: StageContext) -> Iterator[Hypothesis]:
             yield Hypothesis(name, detail, _with_positions(path, change))
 
 
+def short_table(context: StageContext) -> Iterator[Hypothesis]:
+    """A table that is made once may be too short, and then ends at or just before the first position that is wrong."""
+    row = context.first_wrong_row()
+    for path, positions in rotary_positions(context).items() if context.attentions and row else ():
+        first = int(positions.flatten()[(row or 0) % positions.numel()])
+        for size in sorted({first, 1 << first.bit_length() >> 1} - {0, 1}):
+            wrapped = _with_positions(path, partial(torch.remainder, other=size))
+            yield Hypothesis("position-limit", f"RoPE's positions start again after {size} tokens", wrapped)
+            held = _with_positions(path, partial(torch.clamp, max=size - 1))
+            yield Hypothesis("position-limit", f"RoPE's positions stop at {size - 1}", held)
+
+
 def _on_grid(picture: range, width: int, reference: Tensor) -> Tensor:
     """M-RoPE's positions, with a picture's tokens in rows of `width`, and the text going on after its longer side."""
     laid, count, start = reference.clone(), torch.arange(len(picture)), reference[-1, 0, picture.start]
@@ -293,4 +305,4 @@ def other_grids(context: StageContext) -> Iterator[Hypothesis]:
             yield Hypothesis("position-grid", detail, _with_positions(path, partial(_on_grid, picture, width)))
 
 
-HYPOTHESES: list[Source] = [rotation, frequencies, other_positions, other_grids]
+HYPOTHESES: list[Source] = [rotation, frequencies, other_positions, short_table, other_grids]

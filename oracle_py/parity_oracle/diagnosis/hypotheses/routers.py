@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...engine.change import Change
+from ...evidence.experts import picks_given
 from ..context import Source, StageContext
 from ..hypothesis import Hypothesis
 
@@ -158,4 +160,32 @@ def rules(context: StageContext) -> Iterator[Hypothesis]:
                 yield Hypothesis(f"router-{kind}", f"the router {context.spelt([path])} {words}", change)
 
 
-HYPOTHESES: list[Source] = [rules]
+def _queue_places(picks: Tensor) -> Tensor:
+    """For each pick, how many rows have gone to that expert by then, with its own."""
+    return functional.one_hot(picks).sum(1).cumsum(0).gather(1, picks)
+
+
+def _with_capacity(most: int, forward: Any, hidden: Tensor, picks: Tensor, weights: Tensor) -> Any:
+    return forward(hidden, picks, weights * (_queue_places(picks) <= most))
+
+
+def _weighing_inputs(forward: Any, hidden: Tensor, picks: Tensor, weights: Tensor) -> Any:
+    each = zip(picks.split(1, 1), weights.split(1, 1), strict=True)
+    return sum(forward(hidden * weight.to(hidden.dtype), pick, torch.ones_like(weight)) for pick, weight in each)
+
+
+def dispatch(context: StageContext) -> Iterator[Hypothesis]:
+    """What becomes of the picks on their way to the experts."""
+    for path in (path for path in context.span if path in context.calls):
+        picks = picks_given(context.modules[path], context.calls[path].args)
+        if picks is None:
+            continue
+        name, row = context.spelt([path]), context.first_wrong_row()
+        detail = f"{name} weighs each expert's input; the reference weighs its output"
+        yield Hypothesis("router-weights", detail, Change({path: _weighing_inputs}))
+        for most in (_queue_places(picks)[row] - 1).unique().tolist() if row and row < len(picks) else ():
+            detail = f"each expert of {name} takes only its first {most} rows, as under a capacity limit"
+            yield Hypothesis("router-capacity", detail, Change({path: partial(_with_capacity, most)}))
+
+
+HYPOTHESES: list[Source] = [rules, dispatch]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...engine.change import Change
 from ...engine.precision import is_rotary
 from .. import edits
 from ..context import StageContext, alone_and_in_groups, role_of, verb
@@ -18,6 +19,10 @@ from ..hypothesis import Hypothesis, Rank
 # A larger tensor, such as a large vocabulary's table, is not copied.
 MOST_ELEMENTS = 1 << 27
 GROUP_SIZES = (32, 64, 128)
+FUSINGS = {
+    "one after the other, but read as alternating rows": (-1, 2),
+    "as alternating rows, but read one after the other": (2, -1),
+}
 
 
 @dataclass
@@ -169,12 +174,26 @@ def _taken_from(context: StageContext, sources: dict[str, str]) -> Any:
     return edits.with_tensors(context, {name: edits.stored(context, other).clone for name, other in pairs})
 
 
+def _joined(context: StageContext, paths: list[str], shape: tuple[int, int]) -> Change:
+    """Two modules' weights as one, with its rows regrouped, and cut in two again."""
+
+    def half(at: int, tensors: list[Tensor]) -> Tensor:
+        return _regrouped(0, shape, torch.cat(tensors)).chunk(2)[at]
+
+    both = {key: [edits.stored(context, f"{path}.{key}") for path in paths] for key in _shapes(context, paths[0])}
+    makers = {f"{path}.{key}": partial(half, at, both[key]) for at, path in enumerate(paths) for key in both}
+    return edits.with_tensors(context, makers)
+
+
 def misplaced(context: StageContext) -> Iterator[Hypothesis]:
     shapes = {path: reference for path in context.span if path and (reference := _shapes(context, path))}
     for path, other in itertools.combinations(shapes, 2):
         if path.rpartition(".")[0] == other.rpartition(".")[0] and shapes[path] == shapes[other]:
             detail = f"the weights of {context.spelt([path, other])} are swapped"
             yield Hypothesis("weight-mixup", detail, _taken_from(context, {path: other, other: path}), Rank.WEIGHT)
+            for words, shape in FUSINGS.items() if len(shapes[path].get("weight", ())) == 2 else ():
+                detail = f"{context.spelt([path, other])} are fused {words}"
+                yield Hypothesis("weight-layout", detail, _joined(context, [path, other], shape), Rank.WEIGHT)
             for taker, giver in ((path, other), (other, path)):
                 detail = f"{context.spelt([taker])} has the weights of {context.spelt([giver])}"
                 yield Hypothesis("weight-mixup", detail, _taken_from(context, {taker: giver}), Rank.WEIGHT)

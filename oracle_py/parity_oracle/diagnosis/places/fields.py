@@ -23,6 +23,8 @@ RANK_GAP = 2.0
 # A rank is too low if its fit leaves this part of the error, and more than so many floors.
 LEFT_AT_A_RANK, ROUNDING_FLOORS = 0.05, 2.0
 FEWEST_ROWS_FOR_A_RANK = 16
+# A changed weight has at least this part of its effect outside as many rows as its rank.
+IN_OTHER_ROWS = 0.1
 
 
 class Shape(Enum):
@@ -52,7 +54,7 @@ class Field(Fitted):
         self.site, self.slopes, self.shape, self.rows = site, slopes, shape, rows
         self.size = (1 if shape in (Shape.CHANNEL_GAINS, Shape.OFFSETS) else len(site.labels), parts)
         self._mask = rows.members[:, None] & (everything(site.width).members if channels is None else channels)
-        carrier = self._mask * slopes.value if shape in GAINS else self._mask.float()
+        carrier = self._mask * self._direction(slopes.value)
         of_noise = torch.stack([self._gathered(carrier * noise) for noise in slopes.noises])
         # The squared size of what each number does to the stage.
         self.reach = self._gathered(carrier.square() * slopes.reach)
@@ -66,14 +68,16 @@ class Field(Fitted):
         energies = (guess.square() * self.reach).sum(), (guess * of_noise).sum((1, 2)).square().mean()
         self.promise = along / max(*map(float, energies), 1e-30) ** 0.5
 
+    def _direction(self, value: Tensor) -> Tensor:
+        """What a number of 1 adds."""
+        return value.nan_to_num(0, 0, 0) if self.shape in GAINS else torch.ones(())
+
     def _gathered(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(1, (self.size[1], -1)).sum(2).sum_to_size(self.size)
 
     def change(self, numbers: Tensor) -> Change:
         spread = numbers.repeat_interleave(self.site.width // self.size[1], 1) * self._mask
-        return self.site.change(
-            lambda value: value + (value.nan_to_num(0, 0, 0) * spread if self.shape in GAINS else spread)
-        )
+        return self.site.change(lambda value: value + self._direction(value) * spread)
 
     def start(self, objective: Objective) -> list[Tensor]:
         return [torch.zeros(self.size)]
@@ -128,6 +132,12 @@ class LowRankField(Field):
             self.has_settled = False
 
 
+def is_in_few_rows(field: Field, numbers: Tensor) -> bool:
+    """Whether a low rank is only that of a few wrong rows."""
+    by_row = (field.reach * numbers.square()).sum(1).sort(descending=True).values
+    return isinstance(field, LowRankField) and bool(by_row[field.rank :].sum() < IN_OTHER_ROWS * by_row.sum())
+
+
 def _standing_out(site: Site, slopes: Slopes, most: int) -> Iterator[Tensor]:
     """The heads or channels that feel the error far more than the others do."""
     width = site.head[0] if site.head else 1
@@ -142,6 +152,9 @@ def _standing_out(site: Site, slopes: Slopes, most: int) -> Iterator[Tensor]:
 
 def _fields_at(site: Site, slopes: Slopes, rows: Rule, stage_width: int) -> Iterator[Field]:
     width, every_row = site.width, everything(len(site.labels))
+    if site.kind is Kind.TILES:
+        yield Field(site, slopes, Shape.FREE, width, rows)
+        return
     if site.kind not in (Kind.SIGHT, Kind.CACHE):
         yield Field(site, slopes, Shape.CHANNEL_GAINS, width, every_row if site.kind is Kind.ROUTING else rows)
     if site.kind is Kind.ROUTING:

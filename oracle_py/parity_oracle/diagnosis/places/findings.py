@@ -44,7 +44,7 @@ def _profiles(search: PlaceSearch) -> list[Profile]:
     profiles: list[Profile] = []
     for site, slopes in search.slopes.items():
         if site.head and site.is_attentions_result and not profiles:
-            felt = (slopes.fitted + slopes.held_out).double().square()
+            felt = slopes.whole.double().square()
             felt, reach = (one.sum(0).reshape(-1, site.head[0]).sum(1) for one in (felt, slopes.reach))
             profiles.append(_profile("head", torch.arange(len(felt)), (felt / reach.clamp(min=1e-30)).sqrt()))
     for unit, keys in (("sequence", labels.sequence), (labels.unit, labels.position)):

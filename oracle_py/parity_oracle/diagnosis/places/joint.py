@@ -1,31 +1,28 @@
-"""Fits fields at several matrices at once, as for an adapter on queries and values, or for their biases."""
+"""Fits fields at several modules at once: an adapter on queries and values, their biases, or one kernel's norms."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...engine.change import Change
 from .descent import Fitted
-from .fields import Field, LowRankField, Shape
+from .fields import Field, Shape, is_in_few_rows
 from .objective import Objective
+from .sites import Kind
 
 FIRST_RUNS, LATER_RUNS = 32, (48, 64, 96)
-# A matrix is a lead if a low-rank change of it alone leaves this part of the error, within a factor of the least.
+# A field is a lead if alone it leaves this part of the error, and within this factor of the least.
 LEAD, ALIKE = 0.8, 1.2
+# A matrix that leaves less than this has only not been fitted to the end, and any second would mend that.
+ROOM = 0.3
 # A joint fit stays in the race if it leaves this part of what the best lead does.
 PROMISING = 0.6
 # Several fields can mimic much, so they must leave no more than this part of the squared error.
 UNFITTED = 0.01
-# A few wrong rows have a low rank too. A changed weight has at least this part of its effect in the others.
-IN_OTHER_ROWS = 0.1
-
-
-def _is_in_few_rows(field: Field, numbers: Tensor) -> bool:
-    by_row = (field.reach * numbers.square()).sum(1).sort(descending=True).values
-    return isinstance(field, LowRankField) and bool(by_row[field.rank :].sum() < IN_OTHER_ROWS * by_row.sum())
 
 
 class Joint(Fitted):
@@ -51,19 +48,20 @@ class Joint(Fitted):
 
     def holds(self, objective: Objective) -> bool:
         fits = self.left**2 - 1 <= UNFITTED * (objective.unfitted**2 - 1)
-        return fits and not any(itertools.starmap(_is_in_few_rows, self._split(self.numbers)))
+        return fits and not any(itertools.starmap(is_in_few_rows, self._split(self.numbers)))
 
 
 class JointSearch:
     """`fields` have each been fitted alone, and fall short. The best is the first."""
 
-    def __init__(self, fields: list[Field], objective: Objective) -> None:
-        self._fields, self._objective = fields, objective
+    def __init__(self, fields: list[Field], objective: Objective, modules: Mapping[str, nn.Module]) -> None:
+        self._fields, self._objective, self._modules = fields, objective, modules
         # Which of these is right the output may not show: a change of the keys can stand in for one of the queries.
         self.fitting: list[Joint] = []
 
     def _pairs(self) -> list[Joint]:
-        low = [field for field in self._fields if field.shape is Shape.LOW_RANK]
+        is_room_for_a_second = self._fields[0].left >= ROOM * self._objective.unfitted
+        low = [field for field in self._fields if field.shape is Shape.LOW_RANK and is_room_for_a_second]
         return [
             Joint([first, second])
             for first, second in itertools.combinations(low, 2)
@@ -85,13 +83,22 @@ class JointSearch:
                 return
             yield
 
+    def _of_one_kernel(self) -> list[Joint]:
+        by_class = defaultdict(list)
+        for field in self._fields:
+            if field.shape is Shape.ROW_GAINS and field.site.kind is Kind.OUTPUT and not field.site.is_of_a_matrix:
+                by_class[type(self._modules[field.site.path]), field.size].append(field)
+        return [Joint(fields) for fields in by_class.values() if len(fields) > 1]
+
     def steps(self) -> Iterator[None]:
-        """Biases come first, since an offset is the simplest change of low rank."""
+        """Biases come before pairs, since an offset is the simplest change of low rank."""
         best = self._fields[0]
-        if best.shape not in (Shape.OFFSETS, Shape.LOW_RANK) or best.left > LEAD * self._objective.unfitted:
+        if best.left > LEAD * self._objective.unfitted:
             return
         offsets = [field for field in self._fields if field.shape is Shape.OFFSETS and field.site.is_of_a_matrix]
-        if offsets:
-            yield from self._race([Joint(offsets)])
-        if not self.fitting:
-            yield from self._race(self._pairs())
+        races = [self._of_one_kernel()]
+        if best.shape in (Shape.OFFSETS, Shape.LOW_RANK):
+            races += [[Joint(offsets)] if offsets else [], self._pairs()]
+        for joints in races:
+            if not self.fitting:
+                yield from self._race(joints)

@@ -21,6 +21,7 @@ class RowLabels:
     unit: str
     # `[rows, k]`: the experts that the reference's router gave each row to.
     experts: Tensor | None = None
+    ids: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.sequence)
@@ -62,6 +63,6 @@ class Grids:
             is_real = call.mask != 0
         position = (is_real.cumsum(1) - 1).clamp(min=0)[:, -length:]
         sequence = torch.arange(batch).repeat_interleave(length)
-        return RowLabels(
-            sequence, position.flatten(), is_real[:, -length:].flatten(), "position" if are_tokens else "row"
-        )
+        ids = call.ids.flatten() if are_tokens and call.ids is not None and call.ids.shape == (batch, length) else None
+        unit = "position" if are_tokens else "row"
+        return RowLabels(sequence, position.flatten(), is_real[:, -length:].flatten(), unit, ids=ids)

@@ -1,7 +1,7 @@
 """The distance between the port and an edited stage, with its gradients."""
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
@@ -34,6 +34,10 @@ class Slopes:
     reach: Tensor
     # Noise, carried back. Only these show where the effects of many elements add up.
     noises: list[Tensor]
+
+    @cached_property
+    def whole(self) -> Tensor:
+        return self.fitted + self.held_out
 
 
 class Objective:

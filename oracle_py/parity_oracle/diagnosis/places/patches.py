@@ -1,6 +1,6 @@
 """Turns a field of gains into an exact edit: one gain, on the rows and channels of a rule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -47,9 +47,12 @@ class Patch:
         rows = f", in {self.rows.words}" if self.rows.words else ""
         return what + rows + (" (and perhaps others, too faint to tell)" if self.is_open else "")
 
+    def _edited(self, value: Tensor, gain: float) -> Tensor:
+        return value * gain
+
     def change(self, gain: float) -> Change:
         def edit(value: Tensor) -> Tensor:
-            return torch.where(self.rows.members[:, None] & self.channels.members, value * gain, value)
+            return torch.where(self.rows.members[:, None] & self.channels.members, self._edited(value, gain), value)
 
         return reduce(Change.together_with, (site.change(edit) for site in self.sites))
 
@@ -83,7 +86,7 @@ class Patch:
         channels = self.channels if self.channels.words else rules.everything(sites[0].width)
         if channels.words and sites[0].head and not own.head:
             channels = rules.of_members(channels.members, own.noun, sites[0].head)
-        return Patch(sites, rows, channels, self.gain, self.is_open)
+        return replace(self, sites=sites, rows=rows, channels=channels)
 
 
 def _two_levels(numbers: Tensor, reach: Tensor, noise: float) -> tuple[float, Tensor]:

@@ -17,6 +17,8 @@ PRICE_OF_A_BIT = 4.0
 TILES = (4, 8, 16, 32, 64, 128, 256)
 SHARDS = (2, 3, 4, 8)
 SPELT_MEMBERS = 8
+# Fewer ids than this may all be high, or all low, by chance.
+FEWEST_IDS = 4
 ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
 
 
@@ -205,15 +207,41 @@ def _expert_rules(benefits: Tensor, picks: Tensor) -> Iterator[Rule]:
         yield Rule(words, members, 1 + len(experts) * math.log2(went_to.shape[1]))
 
 
+def _id_rules(benefits: Tensor, ids: Tensor) -> Iterator[Rule]:
+    """A vocabulary may be sharded, or indexed in too few bits."""
+    known, places = ids.unique(return_inverse=True)
+    if len(known) < 2 * FEWEST_IDS:
+        return
+    below, bits = _folded(benefits, places).cumsum(0)[:-1], 6 + math.log2(len(known))
+    for at, is_high in ((int(below.argmin()), True), (int(below.argmax()), False)):
+        low, high = known[at : at + 2].tolist()
+        words = (
+            f"of {high} or more, and none of {low} or less"
+            if is_high
+            else f"of {low} or less, and none of {high} or more"
+        )
+        if (len(known) - 1 - at if is_high else at + 1) >= FEWEST_IDS:
+            yield Rule(f"the tokens with an id {words}", (ids >= high) == is_high, bits)
+
+
+def _page(number: int, size: int, labels: RowLabels) -> Rule:
+    start, stop = number * size, min((number + 1) * size, int(labels.position.max()) + 1)
+    words = f"{_spanning(labels.unit, start, stop)} (page {number}, at {size} tokens to a page)"
+    return Rule(words, labels.position // size == number)
+
+
+def pages_from(position: int, labels: RowLabels) -> dict[int, Rule]:
+    """By size, those that begin there."""
+    sizes = (size for size in TILES[1:] if position % size == 0 and size <= labels.position.max())
+    return {size: _page(position // size, size, labels) for size in sizes}
+
+
 def pages(benefits: Tensor, labels: RowLabels) -> list[Rule]:
     """The best first. A few queries show little of most keys, so no one rule for those is sure."""
     rules = []
     for size in TILES[1:4]:
         gains = _folded(benefits, labels.position // size)
-        for page in gains.topk(min(2, len(gains))).indices.tolist():
-            start, stop = page * size, min((page + 1) * size, int(labels.position.max()) + 1)
-            words = f"{_spanning(labels.unit, start, stop)} (page {page}, at {size} tokens to a page)"
-            rules.append(Rule(words, labels.position // size == page))
+        rules += [_page(number, size, labels) for number in gains.topk(min(2, len(gains))).indices.tolist()]
     return [rule for rule in _best_first(rules, benefits) if rule.words]
 
 
@@ -222,4 +250,5 @@ def for_rows(benefits: Tensor, labels: RowLabels) -> Rule:
     rules = list(_position_rules(benefits, labels))
     rules += _batch_rules(benefits, labels) if labels.sequences > 1 else ()
     rules += _expert_rules(benefits, labels.experts) if labels.experts is not None else ()
+    rules += _id_rules(benefits, labels.ids) if labels.ids is not None else ()
     return _best_first([rule for rule in rules if not rule.members[labels.is_real].all()], benefits)[0]

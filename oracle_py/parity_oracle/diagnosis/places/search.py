@@ -15,10 +15,15 @@ from ..context import StageContext
 from ..hypothesis import Fit, Hypothesis
 from ..sample import Sample
 from . import rules, wording
+from .clamps import clamps
 from .extent import extent_of
-from .fields import GAINS, Field, Shape, fields_at, is_checkable, low_rank_at
+from .fields import GAINS, Field, Shape, fields_at, low_rank_at
+from .garbage import first_wrong_pages, garbage_fields
+from .holding import ALIKE, UNFITTED, holding
 from .joint import Joint, JointSearch
+from .key_tiles import key_tiles
 from .labels import Grids
+from .moves import MovedField, likeliest_moves, moves_of_a_cache, with_move
 from .objective import Objective, Slopes
 from .patches import Patch, lost_pages, patch_of
 from .sites import Kind, Site, SiteFinder, partial_product
@@ -28,19 +33,18 @@ Ideas = list[Hypothesis | Fit]
 
 # Each round fits so many of the best fields, with so many runs each.
 ROUNDS = ((16, 4), (6, 8), (3, 16), (2, 24))
+LATE_ROUNDS = ((8, 12), (3, 24), (2, 48), (1, 64))
 LOW_RANK_ROUNDS = ((16, 6), (2, 24), (1, 32), (1, 32))
 # The best fields of a round are each turned into an exact edit.
 PATCHED, TRIED_TILES = 3, 8
+# So many of the likeliest are tried, if they lie along the error by this much.
+TRIED_CLAMPS, TRIED_MOVES, LEAST_COSINE = 4, 6, 0.15
 # The sites' tensors are held several times over, so they may have this many elements in all.
 MOST_ELEMENTS = 1 << 26
 # An edit is also tried at other sites if it leaves less than this part of the error. A list must do far better.
 PROMISING, PROMISING_LIST = 0.95, 0.4
-# A fit stops short of f32's rounding, so it also holds if it leaves this part of the error.
-UNFITTED = 0.05
 # Each member of a list up to this long is tried for whether it is needed.
 MOST_DOUBTED = 16
-# Fields that leave within this factor of each other fit alike.
-ALIKE = 1.5
 
 
 class PlaceSearch:
@@ -58,8 +62,8 @@ class PlaceSearch:
         self._distance, self._honest = distance, limits.honest_f32 if metric.is_f32 else limits.honest_half
         truth = offered(context.session.offers["truth"])
         self._error = metric.distance(truth)
-        grids = Grids(context.script.driver.calls[context.step], truth.shape)
-        self.labels, self._sites = grids.stage, SiteFinder(context, grids).sites()
+        self._grids = Grids(context.script.driver.calls[context.step], truth.shape)
+        self.labels, self._sites = self._grids.stage, SiteFinder(context, self._grids).sites()
         self.extent = extent_of(metric, truth, self.labels, self._honest)
         self.sample: Sample | None = None
         self._objective: Objective | None = None
@@ -117,7 +121,14 @@ class PlaceSearch:
         """Gives no ideas after most steps, so that the caller can show progress and stop."""
         if not self._objective:
             return
+        yield from self._moves_of_caches()
+        yield from self._other_values()
         yield from self._race(ROUNDS, lambda field: field.shape is not Shape.LOW_RANK)
+        if not self._holding():
+            garbage = garbage_fields(self._fields, self.labels, self.extent, self._objective)
+            self._fields += garbage
+            added = [*self._add_fields(list(key_tiles(self._context, self._grids))), *garbage]
+            yield from self._race(LATE_ROUNDS, lambda field: field in added)
         if not self._holding():
             matrices = [(site, slopes, taken.value) for (_, taken), (site, slopes) in self._matrices()]
             low = [
@@ -128,9 +139,32 @@ class PlaceSearch:
         yield from self._fit_rivals()
         # A changed weight or bias would touch every row.
         if self._fields and not self._holding() and not self.extent.rows.words:
-            search = JointSearch(self._fields, self._objective)
+            search = JointSearch(self._fields, self._objective, self._context.modules)
             yield from ([] for _ in search.steps())
             self._joints = search.fitting
+
+    def _other_values(self) -> Iterator[Ideas]:
+        """Values that are cut off, or that belong elsewhere."""
+        assert self._objective
+        least = LEAST_COSINE * self._objective.size
+        likeliest = sorted(clamps(self.slopes), key=lambda one: -one[0])[:TRIED_CLAMPS]
+        yield [fit for evidence, fit in likeliest if evidence >= least]
+        for evidence, site, move in likeliest_moves(self.slopes)[:TRIED_MOVES]:
+            if evidence >= least:
+                field = MovedField(site, self.slopes[site], move)
+                field.fit(self._objective, ROUNDS[2][1])
+                yield from self._spread(with_move(field, patch_of(field, self._metric.element_noise)), PROMISING_LIST)
+
+    def _moves_of_caches(self) -> Iterator[Ideas]:
+        """They are judged together, since to one query a shift of the keys is the opposite shift of the values."""
+        new_tokens, found = len(self.labels) // self.labels.sequences, Ideas()
+        for site in self.slopes:
+            is_cached = site.kind is Kind.OPERAND and len(site.labels) > len(self.labels)
+            pages = first_wrong_pages(site, self.labels, self.extent)
+            for patch in moves_of_a_cache(site, pages, new_tokens) if is_cached or site.kind is Kind.CACHE else ():
+                found += itertools.chain.from_iterable(self._spread(patch, PROMISING_LIST))
+                yield []
+        yield found
 
     def _race(self, rounds: tuple[tuple[int, int], ...], takes_part: Callable[[Field], bool]) -> Iterator[Ideas]:
         assert self._objective
@@ -189,7 +223,10 @@ class PlaceSearch:
 
     def _alike(self, patch: Patch, everywhere: bool) -> Iterator[Patch]:
         """The latest site first, whose words are the nearest to what the stage shows. One kernel may serve many."""
-        own, sites = patch.sites[0], [site for site in reversed(self.slopes) if site.kind is not Kind.PRODUCT]
+        own, sites = (
+            patch.sites[0],
+            [site for site in reversed(self.slopes) if site.kind not in (Kind.PRODUCT, Kind.TILES)],
+        )
         sets = [[site] for site in sites] if everywhere and own in sites else [[own]]
         kin = [
             site for site in reversed(sites) if site.is_of_a_matrix and (site.kind, site.width) == (own.kind, own.width)
@@ -214,37 +251,16 @@ class PlaceSearch:
             yield from self._patch([added])
 
     def _holding(self) -> list[Field]:
-        """The smallest first, and then those that fit alike with not many more numbers."""
-        objective = self._objective
-        # The rows that a fit may leave to a router's near-ties can be all that is wrong.
-        if not objective or objective.unfitted <= self._honest:
-            return []
-
-        def honest(field: Field) -> float:
-            """Numbers that are fitted to rounding add to the error of what was held out."""
-            return self._honest / (1 - min(0.75, field.count / objective.equations)) ** 0.5
-
-        def holds(field: Field) -> bool:
-            is_small = is_checkable(field, objective) and field.left <= max(
-                honest(field), UNFITTED * objective.unfitted
-            )
-            return is_small and field.left**2 - 1 <= self._limits.unexplained * (objective.unfitted**2 - 1)
-
-        holding = [field for field in self._fields if holds(field)]
-        least = max(min((field.left for field in holding), default=0), UNFITTED / 4 * objective.unfitted)
-        alike = sorted((one for one in holding if one.left <= ALIKE * least), key=lambda one: (one.count, one.left))
-        if not self._metric.is_f32:
-            alike = [one for one in alike if one.left / honest(one) <= 1.1 * min(o.left / honest(o) for o in alike)]
-        return [field for field in alike if field.count <= 2 * alike[0].count]
+        return holding(self._fields, self._objective, self._limits, self._honest) if self._objective else []
 
     def suspects(self) -> list[str]:
         """The modules of the fields that hold. Experts that were given the wrong rows are innocent."""
-        holding = self._holding() or [field for joint in self._joints for field in joint.fields]
-        if holding and holding[0].site.kind is Kind.ROUTING and holding[0].shape is Shape.FREE:
+        fields = self._holding() or [field for joint in self._joints for field in joint.fields]
+        if fields and fields[0].site.kind is Kind.ROUTING and fields[0].shape is Shape.FREE:
             return self._context.routers
-        return list(dict.fromkeys(field.site.path for field in holding))
+        return list(dict.fromkeys(field.site.path for field in fields))
 
     def sentence(self) -> str | None:
-        if holding := self._holding():
-            return wording.shared_by(holding, self._context, self._metric.element_noise)
+        if fields := self._holding():
+            return wording.shared_by(fields, self._context, self._metric.element_noise)
         return wording.of_joints(self._joints, self._context) if self._joints else None

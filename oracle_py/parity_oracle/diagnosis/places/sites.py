@@ -14,7 +14,7 @@ from ...engine.activations import is_activation
 from ...engine.change import Change
 from ...engine.precision import is_rotary
 from ...engine.taps import selected, with_selected
-from ...evidence.experts import expert_counts
+from ...evidence.experts import expert_counts, picks_given
 from ..context import StageContext
 from ..hypotheses.attention import with_argument
 from .labels import Grids, RowLabels
@@ -41,6 +41,8 @@ class Kind(Enum):
     RESULT = auto()
     # One factor for each key, on the weight that attention gives it.
     SIGHT = auto()
+    # One factor for each head of each query and each tile of keys, on the weights of those keys.
+    TILES = auto()
     # Each row's weight for each expert.
     ROUTING = auto()
 
@@ -66,7 +68,7 @@ class Site:
         return "expert" if self.kind is Kind.ROUTING else "channel"
 
 
-def _edited(tensor: Tensor, edit: Edit, size: Size, swap: tuple[int, int] | None = None) -> Tensor:
+def edited(tensor: Tensor, edit: Edit, size: Size, swap: tuple[int, int] | None = None) -> Tensor:
     """`swap` moves an axis so that the rows come first."""
     turned = tensor.movedim(*swap) if swap else tensor
     labels, width = size
@@ -81,14 +83,14 @@ def _edited(tensor: Tensor, edit: Edit, size: Size, swap: tuple[int, int] | None
 
 
 def _on_input(path: str, size: Size, swap: tuple[int, int] | None, edit: Edit) -> Change:
-    return Change({path: lambda forward, x, *args, **kwargs: forward(_edited(x, edit, size, swap), *args, **kwargs)})
+    return Change({path: lambda forward, x, *args, **kwargs: forward(edited(x, edit, size, swap), *args, **kwargs)})
 
 
 def _on_output(path: str, size: Size, swap: tuple[int, int] | None, edit: Edit) -> Change:
     def call(forward: Any, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         tensor = selected(output, "output")
-        return output if tensor is None else with_selected(output, "output", _edited(tensor, edit, size, swap))
+        return output if tensor is None else with_selected(output, "output", edited(tensor, edit, size, swap))
 
     return Change({path: call})
 
@@ -100,7 +102,7 @@ def partial_product(site: Site, inputs: Tensor, words: str, width: int) -> Site:
         def call(forward: Any, x: Tensor) -> Tensor:
             whole = forward(x)
             part = whole - forward(x * ~inputs)
-            return whole - part + _edited(part, edit, (site.labels, width))
+            return whole - part + edited(part, edit, (site.labels, width))
 
         return Change({site.path: call})
 
@@ -207,7 +209,7 @@ class SiteFinder:
 
     def _on_operands(self, path: str, places: tuple[int, ...], size: Size, edit: Edit) -> Change:
         def call(real: Any, *args: Any, **kwargs: Any) -> Any:
-            joined = _edited(torch.cat([args[place] for place in places], -1), edit, size, (1, 2))
+            joined = edited(torch.cat([args[place] for place in places], -1), edit, size, (1, 2))
             parts = dict(zip(places, joined.split([args[place].shape[-1] for place in places], -1), strict=True))
             return real(*(parts.get(place, value) for place, value in enumerate(args)), **kwargs)
 
@@ -216,26 +218,23 @@ class SiteFinder:
     def _on_result(self, path: str, size: Size, edit: Edit) -> Change:
         def call(real: Any, *args: Any, **kwargs: Any) -> Any:
             output, *rest = real(*args, **kwargs)
-            return _edited(output, edit, size), *rest
+            return edited(output, edit, size), *rest
 
         return self._attending(path, call)
 
     def _on_sight(self, path: str, keys: RowLabels, edit: Edit) -> Change:
         def mask(reference: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
-            factors = _edited(torch.ones(len(key), 1, 1, key.shape[2]), edit, (keys, 1))
+            factors = edited(torch.ones(len(key), 1, 1, key.shape[2]), edit, (keys, 1))
             added = factors.abs().clamp(min=1e-30).log().to(query.dtype).expand(-1, -1, query.shape[2], -1)
             return added if reference is None else reference[..., : key.shape[2]] + added
 
         return with_argument(self._context, [path], "attention_mask", mask)
 
     def _of_routing(self, path: str) -> Iterator[Site]:
-        """Experts are a module that is given rows, each row's picks, and the weights of those."""
-        call, counts = self._context.calls[path], expert_counts(self._context.modules[path])
-        if len(call.args) != 3 or len(counts) != 1 or not all(isinstance(value, Tensor) for value in call.args):
+        module, args = self._context.modules[path], self._context.calls[path].args
+        if (picks := picks_given(module, args)) is None:
             return
-        (hidden, picks, weights), (count,) = call.args, counts
-        if picks.is_floating_point() or picks.ndim != 2 or picks.shape != weights.shape or len(picks) != len(hidden):
-            return
+        hidden, (count,) = args[0], expert_counts(module)
         labels = self._grids.of_rows(len(picks))
         labels.experts = picks
         if hidden.numel() * count <= MOST_EXPERT_OUTPUTS:

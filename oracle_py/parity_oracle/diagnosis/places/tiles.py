@@ -42,7 +42,7 @@ def likeliest_tiles(
     weight = _outputs_first(module, inputs, slopes.value) if len(inputs) == len(slopes.value) else None
     if weight is None:
         return
-    along, energy = weight * ((slopes.fitted + slopes.held_out).T @ inputs), weight**2 * (slopes.reach.T @ inputs**2)
+    along, energy = weight * (slopes.whole.T @ inputs), weight**2 * (slopes.reach.T @ inputs**2)
     for size in (size for size in SIZES if size < min(weight.shape)):
         pooled = functional.avg_pool2d(torch.stack([along, energy]), size, ceil_mode=True, divisor_override=1)
         changes = pooled[0] / pooled[1].clamp(min=1e-30)

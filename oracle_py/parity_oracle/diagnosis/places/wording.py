@@ -83,9 +83,13 @@ def _alone(field: Field, title: str, variance: float, router: str, with_rows: bo
     within = f", in {rows}" if rows else ""
     if isinstance(field, LowRankField):
         change = f"a low-rank change of its weight, {ADAPTER}"
-        return f"{title} is off by a matrix of rank {field.rank} or less, as from {change}"
+        return f"{title} is off by a matrix whose rank is about {field.rank}, as from {change}"
     if field.shape is Shape.FREE and site.kind is Kind.ROUTING:
         return _other_experts(field, router)
+    if site.kind is Kind.TILES:
+        return f"{title} has its own wrong weight, as when a kernel joins its partial results wrongly"
+    if field.shape is Shape.FREE and site.kind in (Kind.OPERAND, Kind.CACHE):
+        return f"the error comes through {what}, in {field.rows.words}"
     if field.shape is Shape.FREE:
         return f"the error comes through {what}" if channels else None
     if field.shape is Shape.OFFSETS:
@@ -109,6 +113,9 @@ def shared_by(fields: list[Field], context: StageContext, noise: float) -> str |
     best = fields[0]
     variance = (noise * max(1.0, best.left)) ** 2
     router = f"the router {context.spelt(context.routers)}" if len(context.routers) == 1 else "the router"
+    if all(field.site.kind is Kind.TILES and field.site.path == best.site.path for field in fields):
+        # Smaller tiles fit whatever larger ones do.
+        fields = [best]
     if best.site.kind is Kind.ROUTING or all(field.shape is best.shape for field in fields):
         titles = list(dict.fromkeys(field.site.title for field in fields if field.shape is best.shape))
         for with_rows in (True, False) if len(titles) <= 3 else ():
@@ -125,5 +132,7 @@ def shared_by(fields: list[Field], context: StageContext, noise: float) -> str |
 def of_joints(joints: list[Joint], context: StageContext) -> str:
     if joints[0].fields[0].shape is Shape.OFFSETS:
         return "the error fits the same offset in every row of some matrices' outputs, as from wrong biases"
-    names = (" and ".join(context.spelt([field.site.path]) for field in joint.fields) for joint in joints)
+    names = (context.spelt([field.site.path for field in joint.fields]) for joint in joints)
+    if joints[0].fields[0].shape is Shape.ROW_GAINS:
+        return f"each row has its own wrong scale in the outputs of {', or of '.join(names)}"
     return f"the error fits a low-rank change of the weights of {', or of '.join(names)}, {ADAPTER}"
