@@ -60,7 +60,7 @@ WRITTEN = [
         "",
         RESIDUAL,
         "hidden_states = self.input_layernorm(residual) + hidden_states",
-        None,
+        "taken after `input_layernorm`",
     ),
     Written("qwen2", "residual added twice", "", RESIDUAL, "hidden_states = 2 * residual + hidden_states", None),
     Written(

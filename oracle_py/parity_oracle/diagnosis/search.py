@@ -18,7 +18,8 @@ from ..protocol.limits import CauseLimits, NoiseModel
 from .context import Source, StageContext
 from .fitting import fitted
 from .hypothesis import Fit, Hypothesis
-from .places.search import Ideas, PlaceSearch
+from .places.search import PlaceSearch
+from .places.trials import Ideas
 from .sample import Sample, run_on, sample_of
 
 # A hypothesis that leaves this part of the error, and no more than an honest port's, ends the search.

@@ -8,6 +8,9 @@ from .objective import Objective
 from .patches import patch_of
 from .sites import Kind, Site
 
+# The wrong rows are at least this many times the keys that are to explain them.
+FEW = 3
+
 
 def first_wrong_pages(site: Site, stage: RowLabels, extent: Extent) -> dict[int, rules.Rule]:
     """By size. Under a causal mask, a wrong key first shows in its own row."""
@@ -26,6 +29,8 @@ def garbage_fields(fields: list[Field], stage: RowLabels, extent: Extent, object
         lost = patch_of(gains, objective.metric.element_noise)
         if lost and not lost.is_a_list and not any(page.members.equal(lost.rows.members) for page in chosen):
             chosen.append(lost.rows)
-        few = [rows for rows in chosen if 2 * rows.members.sum() <= len(site.labels)]
+        # Free keys can mimic much. So they must be few, and the rows before them must show that the fault starts there.
+        few = [rows for rows in chosen if FEW * rows.members.sum() <= extent.rows.members.sum()]
+        few = [rows for rows in few if site.kind is Kind.OPERAND or extent.rows.words]
         found += [Field(site, gains.slopes, Shape.FREE, site.width, rows) for rows in few]
     return [field for field in found if is_checkable(field, objective)]

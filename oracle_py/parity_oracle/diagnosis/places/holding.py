@@ -7,7 +7,7 @@ from .sites import Kind
 
 # A fit stops short of f32's rounding, so it also holds if it leaves this part of the error.
 UNFITTED = 0.05
-# Unknown keys are found only roughly. But where the rows before their page are right, that is evidence too.
+# Unknown keys are found only roughly.
 UNFITTED_KEYS = 0.25
 # Weights of tiles can mimic much of any fault in the keys, so they may leave only this part of the squared error.
 UNEXPLAINED_BY_TILES = 0.02
@@ -16,8 +16,7 @@ ALIKE = 1.5
 
 
 def _may_leave(field: Field) -> float:
-    is_of_later_keys = (field.shape, field.site.kind) == (Shape.FREE, Kind.CACHE) and not field.rows.members[0]
-    return UNFITTED_KEYS if is_of_later_keys else UNFITTED
+    return UNFITTED_KEYS if (field.shape, field.site.kind) == (Shape.FREE, Kind.CACHE) else UNFITTED
 
 
 def holding(fields: list[Field], objective: Objective, limits: CauseLimits, honest_floors: float) -> list[Field]:

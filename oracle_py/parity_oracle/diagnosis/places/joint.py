@@ -55,7 +55,8 @@ class JointSearch:
     """`fields` have each been fitted alone, and fall short. The best is the first."""
 
     def __init__(self, fields: list[Field], objective: Objective, modules: Mapping[str, nn.Module]) -> None:
-        self._fields, self._objective, self._modules = fields, objective, modules
+        self._objective, self._modules = objective, modules
+        self._fields = [one for one in fields if one.shape in (Shape.ROW_GAINS, Shape.OFFSETS, Shape.LOW_RANK)]
         # Which of these is right the output may not show: a change of the keys can stand in for one of the queries.
         self.fitting: list[Joint] = []
 
@@ -92,8 +93,8 @@ class JointSearch:
 
     def steps(self) -> Iterator[None]:
         """Biases come before pairs, since an offset is the simplest change of low rank."""
-        best = self._fields[0]
-        if best.left > LEAD * self._objective.unfitted:
+        best = next(iter(self._fields), None)
+        if not best or best.left > LEAD * self._objective.unfitted:
             return
         offsets = [field for field in self._fields if field.shape is Shape.OFFSETS and field.site.is_of_a_matrix]
         races = [self._of_one_kernel()]

@@ -17,6 +17,7 @@ PRICE_OF_A_BIT = 4.0
 TILES = (4, 8, 16, 32, 64, 128, 256)
 SHARDS = (2, 3, 4, 8)
 SPELT_MEMBERS = 8
+MOST_PAGES = 16
 # Fewer ids than this may all be high, or all low, by chance.
 FEWEST_IDS = 4
 ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
@@ -234,6 +235,12 @@ def pages_from(position: int, labels: RowLabels) -> dict[int, Rule]:
     """By size, those that begin there."""
     sizes = (size for size in TILES[1:] if position % size == 0 and size <= labels.position.max())
     return {size: _page(position // size, size, labels) for size in sizes}
+
+
+def every_page(labels: RowLabels) -> list[Rule]:
+    """Of each size that makes only a few."""
+    counts = {size: int(labels.position.max()) // size + 1 for size in TILES[1:]}
+    return [_page(at, size, labels) for size, count in counts.items() if 1 < count <= MOST_PAGES for at in range(count)]
 
 
 def pages(benefits: Tensor, labels: RowLabels) -> list[Rule]:

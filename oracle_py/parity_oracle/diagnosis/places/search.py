@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 
@@ -12,24 +11,20 @@ from ...engine.watcher import Entry
 from ...evidence.shares import NoiseMetric
 from ...protocol.limits import CauseLimits
 from ..context import StageContext
-from ..hypothesis import Fit, Hypothesis
 from ..sample import Sample
 from . import rules, wording
-from .clamps import clamps
 from .extent import extent_of
 from .fields import GAINS, Field, Shape, fields_at, low_rank_at
-from .garbage import first_wrong_pages, garbage_fields
+from .garbage import garbage_fields
 from .holding import ALIKE, UNFITTED, holding
 from .joint import Joint, JointSearch
 from .key_tiles import key_tiles
 from .labels import Grids
-from .moves import MovedField, likeliest_moves, moves_of_a_cache, with_move
 from .objective import Objective, Slopes
 from .patches import Patch, lost_pages, patch_of
 from .sites import Kind, Site, SiteFinder, partial_product
 from .tiles import likeliest_tiles
-
-Ideas = list[Hypothesis | Fit]
+from .trials import PROMISING, PROMISING_LIST, Ideas, PatchTrials
 
 # Each round fits so many of the best fields, with so many runs each.
 ROUNDS = ((16, 4), (6, 8), (3, 16), (2, 24))
@@ -37,14 +32,8 @@ LATE_ROUNDS = ((8, 12), (3, 24), (2, 48), (1, 64))
 LOW_RANK_ROUNDS = ((16, 6), (2, 24), (1, 32), (1, 32))
 # The best fields of a round are each turned into an exact edit.
 PATCHED, TRIED_TILES = 3, 8
-# So many of the likeliest are tried, if they lie along the error by this much.
-TRIED_CLAMPS, TRIED_MOVES, LEAST_COSINE = 4, 6, 0.15
 # The sites' tensors are held several times over, so they may have this many elements in all.
 MOST_ELEMENTS = 1 << 26
-# An edit is also tried at other sites if it leaves less than this part of the error. A list must do far better.
-PROMISING, PROMISING_LIST = 0.95, 0.4
-# Each member of a list up to this long is tried for whether it is needed.
-MOST_DOUBTED = 16
 
 
 class PlaceSearch:
@@ -59,7 +48,7 @@ class PlaceSearch:
         distance: Callable[[Change], float],
     ) -> None:
         self._context, self._metric, self._limits, self._entry = context, metric, limits, entry
-        self._distance, self._honest = distance, limits.honest_f32 if metric.is_f32 else limits.honest_half
+        self._honest = limits.honest_f32 if metric.is_f32 else limits.honest_half
         truth = offered(context.session.offers["truth"])
         self._error = metric.distance(truth)
         self._grids = Grids(context.script.driver.calls[context.step], truth.shape)
@@ -69,7 +58,7 @@ class PlaceSearch:
         self._objective: Objective | None = None
         self.slopes: dict[Site, Slopes] = {}
         self._fields: list[Field] = []
-        self._patched: set[str] = set()
+        self._trials = PatchTrials(self.slopes, self.labels, self.extent, distance, self._error)
         self._joints: list[Joint] = []
 
     def _rows_of(self, site: Site) -> rules.Rule:
@@ -111,18 +100,19 @@ class PlaceSearch:
         modules = self._context.modules
         tiles = [tile for pair in self._matrices() for tile in likeliest_tiles(modules[pair[0][0].path], *pair)]
         for _, patch in sorted(tiles, key=lambda tile: -tile[0])[:TRIED_TILES]:
-            yield from self._spread(patch, PROMISING_LIST)
+            yield from self._trials.spread(patch, PROMISING_LIST)
         for field in self._fields:
             is_cached = field.site.kind in (Kind.CACHE, Kind.SIGHT) and len(field.site.labels) > len(self.labels)
             for patch in lost_pages(field) if is_cached and field.shape is Shape.ROW_GAINS else ():
-                yield from self._spread(patch, PROMISING_LIST)
+                yield from self._trials.spread(patch, PROMISING_LIST)
 
     def fits(self) -> Iterator[Ideas]:
         """Gives no ideas after most steps, so that the caller can show progress and stop."""
         if not self._objective:
             return
-        yield from self._moves_of_caches()
-        yield from self._other_values()
+        yield from self._trials.pages_of_zeros()
+        yield from self._trials.moves_of_caches()
+        yield from self._trials.other_values(self._objective)
         yield from self._race(ROUNDS, lambda field: field.shape is not Shape.LOW_RANK)
         if not self._holding():
             garbage = garbage_fields(self._fields, self.labels, self.extent, self._objective)
@@ -138,33 +128,10 @@ class PlaceSearch:
             yield from self._race(LOW_RANK_ROUNDS, lambda field: field.shape is Shape.LOW_RANK)
         yield from self._fit_rivals()
         # A changed weight or bias would touch every row.
-        if self._fields and not self._holding() and not self.extent.rows.words:
+        if not self._holding() and not self.extent.rows.words:
             search = JointSearch(self._fields, self._objective, self._context.modules)
             yield from ([] for _ in search.steps())
             self._joints = search.fitting
-
-    def _other_values(self) -> Iterator[Ideas]:
-        """Values that are cut off, or that belong elsewhere."""
-        assert self._objective
-        least = LEAST_COSINE * self._objective.size
-        likeliest = sorted(clamps(self.slopes), key=lambda one: -one[0])[:TRIED_CLAMPS]
-        yield [fit for evidence, fit in likeliest if evidence >= least]
-        for evidence, site, move in likeliest_moves(self.slopes)[:TRIED_MOVES]:
-            if evidence >= least:
-                field = MovedField(site, self.slopes[site], move)
-                field.fit(self._objective, ROUNDS[2][1])
-                yield from self._spread(with_move(field, patch_of(field, self._metric.element_noise)), PROMISING_LIST)
-
-    def _moves_of_caches(self) -> Iterator[Ideas]:
-        """They are judged together, since to one query a shift of the keys is the opposite shift of the values."""
-        new_tokens, found = len(self.labels) // self.labels.sequences, Ideas()
-        for site in self.slopes:
-            is_cached = site.kind is Kind.OPERAND and len(site.labels) > len(self.labels)
-            pages = first_wrong_pages(site, self.labels, self.extent)
-            for patch in moves_of_a_cache(site, pages, new_tokens) if is_cached or site.kind is Kind.CACHE else ():
-                found += itertools.chain.from_iterable(self._spread(patch, PROMISING_LIST))
-                yield []
-        yield found
 
     def _race(self, rounds: tuple[tuple[int, int], ...], takes_part: Callable[[Field], bool]) -> Iterator[Ideas]:
         assert self._objective
@@ -190,60 +157,17 @@ class PlaceSearch:
     def _patch(self, fields: list[Field]) -> Iterator[Ideas]:
         for field in [field for field in fields if field.shape in GAINS][:PATCHED]:
             patch = patch_of(field, self._metric.element_noise)
-            if patch and patch.words not in self._patched:
-                yield from self._spread(patch, PROMISING_LIST if patch.is_a_list else PROMISING)
+            if patch and patch.words not in self._trials.tried:
+                yield from self._trials.spread(patch, PROMISING_LIST if patch.is_a_list else PROMISING)
                 yield from self._blocks_of_the_matrix(field, patch)
-
-    def _spread(self, patch: Patch, promising: float) -> Iterator[Ideas]:
-        """The patch and those like it, if it leaves no more than `promising` of the error."""
-        distance = self._distance(patch.change(patch.likeliest_gain()))
-        if distance < promising * self._error:
-            is_near = distance < PROMISING_LIST * self._error
-            patch = self._with_doubts(patch, distance) if is_near else patch
-            alike = [one for one in self._alike(patch, everywhere=is_near) if one.words not in self._patched]
-            # A rule whose gain is still far off may come again.
-            self._patched.update(one.words for one in alike if is_near or len(one.sites) > 1)
-            yield [idea for one in alike for idea in one.ideas()]
-
-    def _with_doubts(self, patch: Patch, distance: float) -> Patch:
-        """Of two channels that multiply each other, as a query's and a key's do, either loss is the whole fault."""
-        members = patch.channels.members.nonzero().flatten().tolist()
-        if not patch.channels.is_a_list or patch.likeliest_gain() or not 1 < len(members) <= MOST_DOUBTED:
-            return patch
-
-        def is_spare(channel: int) -> bool:
-            fewer = replace(patch.channels, members=patch.channels.members.index_fill(0, torch.tensor(channel), False))
-            return self._distance(replace(patch, channels=fewer).change(0)) <= distance * (1 + 1e-3)
-
-        if not (spare := list(filter(is_spare, members))):
-            return patch
-        noun, needed = patch.sites[0].noun, [channel for channel in members if channel not in spare]
-        words = [*([rules.listed(noun, needed)] if needed else []), f"some of {rules.listed(noun, spare)}"]
-        return replace(patch, channels=replace(patch.channels, words=", and ".join(words)))
-
-    def _alike(self, patch: Patch, everywhere: bool) -> Iterator[Patch]:
-        """The latest site first, whose words are the nearest to what the stage shows. One kernel may serve many."""
-        own, sites = (
-            patch.sites[0],
-            [site for site in reversed(self.slopes) if site.kind not in (Kind.PRODUCT, Kind.TILES)],
-        )
-        sets = [[site] for site in sites] if everywhere and own in sites else [[own]]
-        kin = [
-            site for site in reversed(sites) if site.is_of_a_matrix and (site.kind, site.width) == (own.kind, own.width)
-        ]
-        parents = dict.fromkeys(site.path.rpartition(".")[0] for site in kin)
-        groups = [kin, *([site for site in kin if site.path.rpartition(".")[0] == parent] for parent in parents)]
-        groups += [[site for site in kin if torch.equal(self.slopes[site].value, self.slopes[own].value)]]
-        sets += [list(group) for group in dict.fromkeys(map(tuple, groups)) if len(group) > 1 and own in group]
-        return filter(None, map(patch.moved_to, sets))
 
     def _blocks_of_the_matrix(self, field: Field, patch: Patch) -> Iterator[Ideas]:
         """Inputs that seem partly lost may be lost to some of the outputs."""
         site, words = field.site, patch.channels.words
         is_of_inputs = site.kind is Kind.INPUT and site.is_of_a_matrix and field.shape is Shape.CHANNEL_GAINS
-        if not (is_of_inputs and words) or patch.channels.is_a_list or f"{site.path} {words}" in self._patched:
+        if not (is_of_inputs and words) or patch.channels.is_a_list or f"{site.path} {words}" in self._trials.tried:
             return
-        self._patched.add(f"{site.path} {words}")
+        self._trials.tried.add(f"{site.path} {words}")
         width = self._context.calls[site.path].output.shape[-1]
         for added in self._add_fields([partial_product(site, patch.channels.members, words, width)]):
             assert self._objective

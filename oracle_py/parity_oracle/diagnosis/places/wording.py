@@ -89,7 +89,8 @@ def _alone(field: Field, title: str, variance: float, router: str, with_rows: bo
     if site.kind is Kind.TILES:
         return f"{title} has its own wrong weight, as when a kernel joins its partial results wrongly"
     if field.shape is Shape.FREE and site.kind in (Kind.OPERAND, Kind.CACHE):
-        return f"the error comes through {what}, in {field.rows.words}"
+        perhaps = " and perhaps later ones" if site.kind is Kind.CACHE else ""
+        return f"the error comes through {what}, in {field.rows.words}{perhaps}"
     if field.shape is Shape.FREE:
         return f"the error comes through {what}" if channels else None
     if field.shape is Shape.OFFSETS:
