@@ -23,8 +23,8 @@ RANK_GAP = 2.0
 # A rank is too low if its fit leaves this part of the error, and more than so many floors.
 LEFT_AT_A_RANK, ROUNDING_FLOORS = 0.05, 2.0
 FEWEST_ROWS_FOR_A_RANK = 16
-# A changed weight has at least this part of its effect outside as many rows as its rank.
-IN_OTHER_ROWS = 0.1
+# A changed weight has at least this part of its effect outside as many rows, or channels, as its rank.
+IN_OTHERS = 0.1
 
 
 class Shape(Enum):
@@ -132,10 +132,13 @@ class LowRankField(Field):
             self.has_settled = False
 
 
-def is_in_few_rows(field: Field, numbers: Tensor) -> bool:
-    """Whether a low rank is only that of a few wrong rows."""
-    by_row = (field.reach * numbers.square()).sum(1).sort(descending=True).values
-    return isinstance(field, LowRankField) and bool(by_row[field.rank :].sum() < IN_OTHER_ROWS * by_row.sum())
+def is_in_few_members(field: Field, numbers: Tensor) -> bool:
+    """Whether a low rank is only that of a few wrong rows or channels."""
+    if not isinstance(field, LowRankField):
+        return False
+    effects = field.reach * numbers.square()
+    by_member = (effects.sum(axis).sort(descending=True).values for axis in (0, 1))
+    return any(one[field.rank :].sum() < IN_OTHERS * one.sum() for one in by_member)
 
 
 def _standing_out(site: Site, slopes: Slopes, most: int) -> Iterator[Tensor]:

@@ -1,7 +1,7 @@
 """Decides which of the fitted fields may be stated."""
 
 from ...protocol.limits import CauseLimits
-from .fields import Field, Shape, is_checkable, is_in_few_rows
+from .fields import Field, Shape, is_checkable, is_in_few_members
 from .objective import Objective
 from .sites import Kind
 
@@ -33,7 +33,7 @@ def holding(fields: list[Field], objective: Objective, limits: CauseLimits, hone
         is_small = field.left <= max(honest(field), _may_leave(field) * objective.unfitted)
         unexplained = UNEXPLAINED_BY_TILES if field.site.kind is Kind.TILES else limits.unexplained
         explains = field.left**2 - 1 <= unexplained * (objective.unfitted**2 - 1)
-        return is_small and explains and is_checkable(field, objective) and not is_in_few_rows(field, field.numbers)
+        return is_small and explains and is_checkable(field, objective) and not is_in_few_members(field, field.numbers)
 
     held = list(filter(holds, fields))
     least = max(min((field.left for field in held), default=0), UNFITTED / 4 * objective.unfitted)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...engine.change import Change
 from .descent import Fitted
-from .fields import Field, Shape, is_in_few_rows
+from .fields import Field, Shape, is_in_few_members
 from .objective import Objective
 from .sites import Kind
 
@@ -48,7 +48,7 @@ class Joint(Fitted):
 
     def holds(self, objective: Objective) -> bool:
         fits = self.left**2 - 1 <= UNFITTED * (objective.unfitted**2 - 1)
-        return fits and not any(itertools.starmap(is_in_few_rows, self._split(self.numbers)))
+        return fits and not any(itertools.starmap(is_in_few_members, self._split(self.numbers)))
 
 
 class JointSearch:

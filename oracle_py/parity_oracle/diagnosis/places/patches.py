@@ -130,6 +130,11 @@ def patch_of(field: Field, noise: float) -> Patch | None:
             chosen = rows.members
     if rows.words is None and channels.words is None:
         return None
-    lists = [(rule, by) for rule, by in ((rows, by_row), (channels, by_channel)) if rule.is_a_list and len(by)]
+    # A lone channel is a list too, though it is stated as a range.
+    are_lists = (
+        (rows, by_row, rows.is_a_list),
+        (channels, by_channel, channels.is_a_list or channels.members.sum() == 1),
+    )
+    lists = [(rule, by) for rule, by, is_a_list in are_lists if is_a_list and len(by)]
     is_open = any(bool(((by > -CLEAR) & (by != 0) & ~rule.members).any()) for rule, by in lists)
     return Patch([site], rows, channels, 1 + level, is_open)
