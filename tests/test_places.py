@@ -14,7 +14,7 @@ from torch.nn import functional
 import sweep
 import tracing
 from helpers import assert_passes, breach, said, stages
-from planted import placed
+from planted import placed, scoring
 from planted.fault import last_block
 
 LAYER = "model.layers.1"
@@ -94,6 +94,14 @@ def test_a_fault_in_two_matrices_is_fitted_in_both(judged, fault, expected):
 
     result = judged("llama", plant, calls=[{"input_ids": BATCH["input_ids"].reshape(1, -1)[:, :90]}])
     assert re.search(expected, said(result, LAYER))
+
+
+def test_one_flip_of_a_router_is_no_evidence_for_a_cause():
+    """With these seeds a few lost inputs tip one near-tie, and so does a shift of every position."""
+    _, found = scoring.judge("phimoe", partial(placed.draw, 14181), 14142, "bf16", shape=(placed.SEQUENCES, 36))
+    cause = found and found["cause"]
+    words = cause["detail"] if cause and cause["confirmed"] else found and found["where"]
+    assert not words or re.search("^the output is wrong only in|the input of `self_attn.q_proj`", words)
 
 
 def test_noise_gets_no_place(judged):

@@ -29,6 +29,8 @@ FIRST_FAULTS = 3
 PROMISING = 0.9
 # An edit has had no effect if it moves the error by less than this part.
 NO_EFFECT = 0.02
+# An edit that moves it by less than this is the same function. Its other rounding could still excuse a router's flip.
+IDLE = 1e-5
 # A rule has many ways to fit by chance, so it must leave this many squared floors less than any listed edit.
 RULES_LEAD = 0.1
 
@@ -174,7 +176,7 @@ class Search:
                 return
             hypothesis = self._settled(idea, under, unchanged)
             distance = self._distance(under.together_with(hypothesis.change), error) if hypothesis else error
-            if hypothesis and distance < error:
+            if hypothesis and distance < error * (1 - IDLE * bool(self.context.session.routing.open)):
                 trials.append(Trial(hypothesis, distance))
 
         for idea in ideas:
@@ -225,6 +227,13 @@ class Search:
 
         if not self.metric.is_exact and self._truth.ndim > 1:
             self._guarded("the fit of the error's place", open_)
+
+    @property
+    def may_be_one_flip(self) -> bool:
+        """Whether one row of several is wrong, behind a router. Nearly any edit can tip one near-tie."""
+        if not (self.places and self.context.routers) or len(self.places.labels) == 1:
+            return False
+        return int((self.places.extent.by_row > 2 * self._honest_floors).sum()) == 1
 
     def rivals(self) -> list[Trial]:
         listed = min((one.distance for one in self.trials if not one.hypothesis.site), default=math.inf)
