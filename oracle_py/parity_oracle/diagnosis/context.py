@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -50,6 +51,7 @@ class StageContext:
         truth, baseline = (self.session.offers[side] for side in ("truth", "baseline"))
         return kind(self.port, offered(truth), offered(baseline), baseline.dtype, model)
 
+    @cached_property
     def first_wrong_row(self) -> int | None:
         truth = offered(self.session.offers["truth"])
         if truth.numel() != self.port.numel() or truth.ndim < 2:

@@ -7,6 +7,9 @@ from enum import IntEnum
 
 from ..engine.change import Change
 
+# The sizes that a kernel's tiles and a cache's pages are likely to have.
+TILES = (8, 16, 32, 64, 128, 256)
+
 
 class Rank(IntEnum):
     """Several edits may be one function. The lowest rank then gives it its words."""

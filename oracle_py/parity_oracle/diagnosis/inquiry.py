@@ -159,9 +159,9 @@ class Inquiry:
             tried=list(self._evaluated.values()),
         )
         candidates = [self._evaluated[index] for index in passing]
-        if self._search and self._search.may_be_one_flip:
+        if self._search and self._search.places and self._search.places.may_be_one_flip:
             self._notes.append("One row alone is wrong. It may have gone to other experts, for any cause.")
-            candidates = []
+            candidates, self.too_noisy = [], []
         holding = verdicts.holding(
             [one for one in candidates if not is_refuted_earlier(self.context.session, one.hypothesis.change)]
         )
@@ -182,9 +182,6 @@ class Inquiry:
         if place and not cause and (fitting := verdicts.holding([self._evaluated[index] for index in self.too_noisy])):
             fits = in_common([candidate.hypothesis.detail for candidate in fitting])
             place.sentence = f"it fits that {fits}, but rounding is then too large to confirm this"
-        if place and search.places and search.may_be_one_flip:
-            rows = search.places.extent.rows.words
-            place.sentence, place.suspects, place.router = rows and f"the output is wrong only in {rows}", [], None
         return Conclusion(cause, indexes, self._notes, failures, equivalents, place)
 
     def _gains_like(self, cause: Candidate, verdicts: Verdicts, search: Search) -> list[str]:

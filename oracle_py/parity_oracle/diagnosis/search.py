@@ -228,13 +228,6 @@ class Search:
         if not self.metric.is_exact and self._truth.ndim > 1:
             self._guarded("the fit of the error's place", open_)
 
-    @property
-    def may_be_one_flip(self) -> bool:
-        """Whether one row of several is wrong, behind a router. Nearly any edit can tip one near-tie."""
-        if not (self.places and self.context.routers) or len(self.places.labels) == 1:
-            return False
-        return int((self.places.extent.by_row > 2 * self._honest_floors).sum()) == 1
-
     def rivals(self) -> list[Trial]:
         listed = min((one.distance for one in self.trials if not one.hypothesis.site), default=math.inf)
         lead = RULES_LEAD * self._honest_floors**2

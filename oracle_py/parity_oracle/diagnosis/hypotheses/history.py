@@ -12,10 +12,9 @@ from torch.nn import functional
 from ...engine.change import Change
 from .. import edits
 from ..context import Source, StageContext
-from ..hypothesis import Fit, Hypothesis, Rank
+from ..hypothesis import TILES, Fit, Hypothesis, Rank
 from .attention import PLACES, argument, attention_sets
 
-PAGES = (8, 16, 32, 64, 128, 256)
 # What a quantised cache's scale may have left on its contents.
 STARTS = (1 / 64, 1 / 16, 1 / 4, 4.0, 16.0, 64.0)
 
@@ -89,7 +88,7 @@ def _with_unwritten(context: StageContext, paths: list[str], count: float) -> Ch
 
 
 def unwritten_slots(context: StageContext, where: str, paths: list[str], keys: int) -> Fit:
-    to_an_edge = {-keys % size: size for size in reversed(PAGES) if keys % size}
+    to_an_edge = {-keys % size: size for size in reversed(TILES) if keys % size}
 
     def spell(count: float) -> str:
         whole = round(count)
@@ -97,14 +96,14 @@ def unwritten_slots(context: StageContext, where: str, paths: list[str], keys: i
             return f"{count:.3g}"
         if whole in to_an_edge:
             return f"{whole} (the rest of a {to_an_edge[whole]}-token page)"
-        return f"{whole} (one page)" if whole in PAGES and keys % whole == 0 else f"{whole}"
+        return f"{whole} (one page)" if whole in TILES and keys % whole == 0 else f"{whole}"
 
     def sentence(count: str) -> str:
         return (
             f"{where}attention sees unwritten slots of zeros beyond the end of its {keys} keys; their number is {count}"
         )
 
-    likely = sorted({1, *to_an_edge, *(size for size in PAGES if keys % size == 0)})
+    likely = sorted({1, *to_an_edge, *(size for size in TILES if keys % size == 0)})
     change = partial(_with_unwritten, context, paths)
     return Fit("cache-overrun", 0.0, change, sentence, likely, (1, 16, 256), step=1.0, odd_rank=Rank.KNOWN, spell=spell)
 

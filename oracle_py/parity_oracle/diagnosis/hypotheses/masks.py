@@ -11,14 +11,13 @@ from torch import Tensor
 from ...backends.transformers.towers import frame_bounds, grid_of, window_plan
 from ...engine.change import Change
 from ..context import Source, StageContext
-from ..hypothesis import Hypothesis
+from ..hypothesis import TILES, Hypothesis
 from .attention import argument, attention_sets, with_argument
 from .positions import rotary_positions
 
 # An additive mask hides a key with a value below this.
 HIDING = -1e4
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
-TILES = (8, 16, 32, 64, 128, 256)
 
 
 @dataclass
@@ -131,7 +130,7 @@ def windows(context: StageContext) -> Iterator[Hypothesis]:
                 yield Hypothesis("attention-window", detail, seeing(context, paths, partial(Sight.band, radius=radius)))
         near = [reach - 1, reach + 1, reach + 2, reach // 2, 2 * reach] if is_windowed or reach == size else []
         # A window first shows in the row that is as far in as it is wide.
-        for width in dict.fromkeys([*near, size, context.first_wrong_row() or 0]):
+        for width in dict.fromkeys([*near, size, context.first_wrong_row or 0]):
             if not 0 < width < keys:
                 continue
             if near and reach == size and key == "sliding_window":
@@ -169,7 +168,7 @@ def tiled_masks(context: StageContext) -> Iterator[Hypothesis]:
         for size in sizes:
             detail = f"the causal mask is not applied within the diagonal's tiles of {size} tokens"
             yield Hypothesis("mask-tiled", where + detail, seeing(context, paths, partial(all_of_its_tile, size)))
-        if (size := context.first_wrong_row() or 0) > 1:
+        if (size := context.first_wrong_row or 0) > 1:
             detail = f"each chunk of {size} tokens sees none of the earlier ones"
             yield Hypothesis("mask-tiled", where + detail, seeing(context, paths, partial(only_its_tile, size)))
 

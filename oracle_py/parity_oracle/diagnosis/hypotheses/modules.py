@@ -1,7 +1,6 @@
 """Edits of each module that the stage ran: skipped, dropped, repeated, or too strong."""
 
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -101,10 +100,15 @@ def residual_after_its_norm(context: StageContext) -> Iterator[Hypothesis]:
         return Change(norms | {branch: edits.on_output(partial(adding, branch)) for branch in branches})
 
     outputs, fed = _outputs(context), dict[str, str]()
-    for norm, branch in itertools.permutations(outputs, 2):
+    norm_of = {
+        (path.rpartition(".")[0], id(output)): path
+        for path, output in outputs.items()
+        if epsilon_name(context.modules[path])
+    }
+    for branch, output in outputs.items():
         given = first_tensor(context.calls[branch].args, context.calls[branch].kwargs)
-        is_sibling = norm.rpartition(".")[0] == branch.rpartition(".")[0] and epsilon_name(context.modules[norm])
-        if is_sibling and given is outputs[norm] and outputs[branch].shape == given.shape:
+        norm = norm_of.get((branch.rpartition(".")[0], id(given)))
+        if norm and norm != branch and output.shape == outputs[norm].shape:
             fed[branch] = norm
     for branches in alone_and_in_groups([*fed], [role_of, lambda _: None]):
         norms = context.spelt([fed[branch] for branch in branches])

@@ -269,7 +269,7 @@ def other_positions(context: StageContext) -> Iterator[Hypothesis]:
 
 def short_table(context: StageContext) -> Iterator[Hypothesis]:
     """A table that is made once may be too short, and then ends at or just before the first position that is wrong."""
-    row = context.first_wrong_row()
+    row = context.first_wrong_row
     for path, positions in rotary_positions(context).items() if context.attentions and row else ():
         first = int(positions.flatten()[(row or 0) % positions.numel()])
         for size in sorted({first, 1 << first.bit_length() >> 1} - {0, 1}):

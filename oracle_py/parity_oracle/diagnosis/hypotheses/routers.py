@@ -180,7 +180,7 @@ def dispatch(context: StageContext) -> Iterator[Hypothesis]:
         picks = picks_given(context.modules[path], context.calls[path].args)
         if picks is None:
             continue
-        name, row = context.spelt([path]), context.first_wrong_row()
+        name, row = context.spelt([path]), context.first_wrong_row
         detail = f"{name} weighs each expert's input; the reference weighs its output"
         yield Hypothesis("router-weights", detail, Change({path: _weighing_inputs}))
         for most in (_queue_places(picks)[row] - 1).unique().tolist() if row and row < len(picks) else ():

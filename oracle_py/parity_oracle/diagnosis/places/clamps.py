@@ -17,7 +17,7 @@ def _evidence(slopes: Slopes, bound: float) -> float:
     value = slopes.value
     cut = value.clamp(-bound, bound) - value
     cut -= value * (slopes.reach * cut * value).sum() / (slopes.reach * value.square()).sum().clamp(min=1e-30)
-    return float((slopes.whole * cut).sum() / (slopes.reach * cut.square()).sum().sqrt().clamp(min=1e-30))
+    return slopes.along(cut)
 
 
 def _clamp_at(site: Site, largest: float, start: float) -> Fit:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..context import StageContext
+from ..hypothesis import TILES
 from .search import PlaceSearch
 
 # The page draws at most this many bars, each the worst of its members.
 MOST_BARS = 128
-PAGES = (256, 128, 64, 32, 16, 8)
 
 
 @dataclass
@@ -60,8 +60,8 @@ def _beside_its_neighbours(context: StageContext) -> str | None:
     if call.length != 1 or not passed or call.mask is not None:
         return None
     keys = call.past + 1
-    edges = [f"whose key is the last of a {size}-token page" for size in PAGES if keys % size == 0]
-    edges += [f"whose key opens a new {size}-token page" for size in PAGES if call.past % size == 0]
+    edges = [f"whose key is the last of a {size}-token page" for size in reversed(TILES) if keys % size == 0]
+    edges += [f"whose key opens a new {size}-token page" for size in reversed(TILES) if call.past % size == 0]
     smaller = "" if not edges or " 8-" in edges[0] else " (or of any smaller power of two)"
     steps = "the decode step before it is" if passed == 1 else f"the {passed} decode steps before it are"
     return f"it begins at position {call.past}{f', {edges[0]}{smaller}' if edges else ''}; {steps} right"

@@ -16,13 +16,13 @@ from .sites import Kind
 
 FIRST_RUNS, LATER_RUNS = 32, (48, 64, 96)
 # A field is a lead if alone it leaves this part of the error, and within this factor of the least.
-LEAD, ALIKE = 0.8, 1.2
+LEAD, NEAR_THE_LEAD = 0.8, 1.2
 # A matrix that leaves less than this has only not been fitted to the end, and any second would mend that.
 ROOM = 0.3
 # A joint fit stays in the race if it leaves this part of what the best lead does.
 PROMISING = 0.6
 # Several fields can mimic much, so they must leave no more than this part of the squared error.
-UNFITTED = 0.01
+UNEXPLAINED_BY_SEVERAL = 0.01
 
 
 class Joint(Fitted):
@@ -47,7 +47,7 @@ class Joint(Fitted):
         return reduce(Change.together_with, (field.change(part) for field, part in self._split(numbers)))
 
     def holds(self, objective: Objective) -> bool:
-        fits = self.left**2 - 1 <= UNFITTED * (objective.unfitted**2 - 1)
+        fits = self.left**2 - 1 <= UNEXPLAINED_BY_SEVERAL * (objective.unfitted**2 - 1)
         return fits and not any(itertools.starmap(is_in_few_members, self._split(self.numbers)))
 
 
@@ -66,7 +66,7 @@ class JointSearch:
         return [
             Joint([first, second])
             for first, second in itertools.combinations(low, 2)
-            if first.left <= ALIKE * self._fields[0].left
+            if first.left <= NEAR_THE_LEAD * self._fields[0].left
             and first.size[0] == second.size[0]
             and first.count + second.count < self._objective.equations
         ]

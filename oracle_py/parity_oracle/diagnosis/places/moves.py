@@ -102,13 +102,13 @@ def _moves_within(axis: int, grid: Tensor, along: int, steps: set[int], noun: st
 def _moves_at(site: Site) -> Iterator[Move]:
     labels, width = site.labels, site.width
     rows, channels = torch.arange(len(labels)).reshape(labels.sequences, -1), torch.arange(width)
-    yield from _moves_within(ROWS, rows, 1, {1, 2, *rules.TILES}, labels.unit)
+    yield from _moves_within(ROWS, rows, 1, {1, 2, *rules.PERIODS}, labels.unit)
     yield from _moves_within(ROWS, rows, 0, {1}, "sequence")
     if site.head:
         heads = channels.reshape(-1, site.head[0])
         yield from _moves_within(CHANNELS, heads, 0, {1, 2, len(heads) // 2}, site.head[1])
     shards = {width // parts for parts in rules.SHARDS if width % parts == 0}
-    yield from _moves_within(CHANNELS, channels[None], 1, {1, *rules.TILES, *shards}, "channel")
+    yield from _moves_within(CHANNELS, channels[None], 1, {1, *rules.PERIODS, *shards}, "channel")
 
 
 def moves_of_a_cache(site: Site, pages: dict[int, rules.Rule], new_tokens: int) -> Iterator[MovedPatch]:
@@ -133,8 +133,7 @@ def _evidence(slopes: Slopes, move: Move, missing: Tensor) -> float:
     """How far the error lies along the other values, in the members that lack their own."""
     value, other, across = slopes.value, move.of(slopes.value), 1 - move.axis
     shared = (other * value).sum(across, keepdim=True) / value.square().sum(across, keepdim=True).clamp(min=1e-30)
-    new = (other - shared * value) * missing.unsqueeze(across)
-    return float((slopes.whole * new).sum() / (slopes.reach * new.square()).sum().sqrt().clamp(min=1e-30))
+    return slopes.along((other - shared * value) * missing.unsqueeze(across))
 
 
 def likeliest_moves(slopes: dict[Site, Slopes]) -> list[tuple[float, Site, Move]]:

@@ -39,6 +39,10 @@ class Slopes:
     def whole(self) -> Tensor:
         return self.fitted + self.held_out
 
+    def along(self, change: Tensor) -> float:
+        """The size of the error that lies along a change of the site."""
+        return float((self.whole * change).sum() / (self.reach * change.square()).sum().sqrt().clamp(min=1e-30))
+
 
 class Objective:
     """`is_wrong` flags the rows of the metric that a fit must mend. It must spoil no other."""

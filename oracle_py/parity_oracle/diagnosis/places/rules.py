@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..hypothesis import TILES
 from .labels import RowLabels
 
 PRICE_OF_A_BIT = 4.0
-TILES = (4, 8, 16, 32, 64, 128, 256)
+# A fault may also recur with each lane of the narrowest vector.
+PERIODS = (4, *TILES)
 SHARDS = (2, 3, 4, 8)
 SPELT_MEMBERS = 8
 MOST_PAGES = 16
@@ -73,7 +75,7 @@ def _ranges(benefits: Tensor) -> Iterator[tuple[int, int, float]]:
     """The best start, end and middle with each spacing of their edges. Round edges are cheaper to state."""
     count = len(benefits)
     totals = torch.cat([benefits.new_zeros(1), benefits.cumsum(0)])
-    for spacing in {1, *TILES, *(count // parts for parts in SHARDS if count % parts == 0)}:
+    for spacing in {1, *PERIODS, *(count // parts for parts in SHARDS if count % parts == 0)}:
         if not 0 < spacing < count:
             continue
         edges = torch.tensor([*range(0, count, spacing), count])
@@ -99,11 +101,11 @@ def _between(places: Tensor, start: int, stop: int) -> Tensor:
 def _as_tiles(start: int, stop: int, count: int, tile: str) -> str:
     """What a kernel's author would know the range as. It follows the range."""
     size = stop - start
-    if stop == count and (width := next((one for one in TILES if one > size and start % one == 0 and one > 4), None)):
+    if stop == count and (width := next((one for one in TILES if one > size and start % one == 0), None)):
         return f", the tail of a {width}-wide {tile}"
     if count % size == 0 and start % size == 0 and count // size in SHARDS and size > 16:
         return f", the {ORDINALS[start // size]} of {count // size} equal shards"
-    return f", one {size}-wide {tile}" if size in TILES[1:] and start % size == 0 else ""
+    return f", one {size}-wide {tile}" if size in TILES and start % size == 0 else ""
 
 
 def _channel_range(start: int, stop: int, count: int, noun: str) -> str:
@@ -128,7 +130,7 @@ def for_channels(benefits: Tensor, noun: str = "channel", head: tuple[int, str] 
     rules = [_head_rule(benefits, *head)] if head and head[0] < count else []
     for start, stop, bits in _ranges(benefits):
         rules.append(Rule(_channel_range(start, stop, count, noun), _between(places, start, stop), bits))
-    for period, start, stop, bits in _periodic(benefits, places, {2, *TILES, *(head[:1] if head else ())}):
+    for period, start, stop, bits in _periodic(benefits, places, {2, *PERIODS, *(head[:1] if head else ())}):
         within = f"each {head[1]}" if head and period == head[0] else f"each tile of {period}"
         words = (
             f"the {('even', 'odd')[start]} {noun}s" if period == 2 else f"{_spanning(noun, start, stop)} of {within}"
@@ -166,7 +168,7 @@ def _position_rules(benefits: Tensor, labels: RowLabels) -> Iterator[Rule]:
         else:
             words = _spanning(unit, max(start, first), stop) + remark
         yield Rule(words, _between(places, start, stop), bits)
-    for period, start, stop, bits in _periodic(benefits, places, {2, *TILES}):
+    for period, start, stop, bits in _periodic(benefits, places, {2, *PERIODS}):
         edge = f" (the {'last' if start else 'first'} of each tile or page)" if stop - start == 1 else ""
         words = f"{_spanning(unit, start, stop)} modulo {period}{edge if start in (0, period - 1) else ''}"
         yield Rule(words, _between(places % period, start, stop), bits)
@@ -233,20 +235,20 @@ def _page(number: int, size: int, labels: RowLabels) -> Rule:
 
 def pages_from(position: int, labels: RowLabels) -> dict[int, Rule]:
     """By size, those that begin there."""
-    sizes = (size for size in TILES[1:] if position % size == 0 and size <= labels.position.max())
+    sizes = (size for size in TILES if position % size == 0 and size <= labels.position.max())
     return {size: _page(position // size, size, labels) for size in sizes}
 
 
 def every_page(labels: RowLabels) -> list[Rule]:
     """Of each size that makes only a few."""
-    counts = {size: int(labels.position.max()) // size + 1 for size in TILES[1:]}
+    counts = {size: int(labels.position.max()) // size + 1 for size in TILES}
     return [_page(at, size, labels) for size, count in counts.items() if 1 < count <= MOST_PAGES for at in range(count)]
 
 
 def pages(benefits: Tensor, labels: RowLabels) -> list[Rule]:
     """The best first. A few queries show little of most keys, so no one rule for those is sure."""
     rules = []
-    for size in TILES[1:4]:
+    for size in TILES[:3]:
         gains = _folded(benefits, labels.position // size)
         rules += [_page(number, size, labels) for number in gains.topk(min(2, len(gains))).indices.tolist()]
     return [rule for rule in _best_first(rules, benefits) if rule.words]

@@ -61,6 +61,12 @@ class PlaceSearch:
         self._trials = PatchTrials(self.slopes, self.labels, self.extent, distance, self._error)
         self._joints: list[Joint] = []
 
+    @property
+    def may_be_one_flip(self) -> bool:
+        """Whether one row of several is wrong, behind a router. Nearly any edit can tip one near-tie."""
+        wrong_rows = int((self.extent.by_row > 2 * self._honest).sum())
+        return bool(self._context.routers) and wrong_rows == 1 < len(self.labels)
+
     def _rows_of(self, site: Site) -> rules.Rule:
         return self.extent.suspect_rows if site.labels is self.labels else rules.everything(len(site.labels))
 
@@ -179,12 +185,16 @@ class PlaceSearch:
 
     def suspects(self) -> list[str]:
         """The modules of the fields that hold. Experts that were given the wrong rows are innocent."""
+        if self.may_be_one_flip:
+            return []
         fields = self._holding() or [field for joint in self._joints for field in joint.fields]
         if fields and fields[0].site.kind is Kind.ROUTING and fields[0].shape is Shape.FREE:
             return self._context.routers
         return list(dict.fromkeys(field.site.path for field in fields))
 
     def sentence(self) -> str | None:
+        if self.may_be_one_flip:
+            return None
         if fields := self._holding():
             return wording.shared_by(fields, self._context, self._metric.element_noise)
         return wording.of_joints(self._joints, self._context) if self._joints else None
