@@ -5,6 +5,7 @@ import subprocess
 import mlx.core as mx
 import pytest
 import torch
+import transformers
 from mlx_lm.models import cache, llama
 from safetensors.torch import load_file
 from torch import nn
@@ -108,3 +109,22 @@ def test_the_c_example_passes_under_its_own_names(parity, tiny, tmp_path):
     subprocess.run([tmp_path / "plain", tiny("llama"), tmp_path / "dump", "5", "77", "140", "9"], check=True)
     assert_passes(result := parity("run", "--model", tiny("llama"), "--trace", "dump"))
     assert stages(result).keys() >= LAYERS | {"step.3.output.logits"}
+
+
+def attend_key_by_key(module, query, key, value, mask, scaling, **_):
+    key, value = (one.repeat_interleave(module.num_key_value_groups, 1) for one in (key, value))
+    total, mixed = torch.zeros(*query.shape[:3], 1), torch.zeros_like(query)
+    for at in range(key.shape[2]):
+        weights = (query[:, :, at:] @ key[:, :, at, :, None] * scaling).exp()
+        total[:, :, at:] += weights
+        mixed[:, :, at:] += weights * value[:, :, at, None]
+    return (mixed / total).transpose(1, 2), None
+
+
+def test_a_plain_loop_over_many_keys_keeps_its_margin(judge_trace, tiny):
+    """Its error grows as the root of the keys, and torch's does not."""
+    transformers.AttentionInterface.register("key_by_key", attend_key_by_key)
+    port = tracing.load(tiny("llama"), attn_implementation="key_by_key")
+    trace = tracing.record_calls(port, [{"input_ids": torch.full((1, 2500), 5)}])
+    assert_passes(result := judge_trace(tiny("llama"), trace))
+    assert stages(result)["model.layers.1"]["statistics"][0]["ratio"] < 2

@@ -88,7 +88,7 @@ pub struct Expected {
     pub is_exact: bool,
     /// Whether its floor follows the size of its operands, and so still judges where they cancel.
     pub may_cancel: bool,
-    /// The most products that a linear layer or convolution of the stage adds up.
+    /// The most terms that a linear layer, a convolution or attention adds up in the stage.
     pub longest_sum: usize,
     /// Whether the stage may rest on a discrete choice, such as a router's.
     pub has_choices: bool,

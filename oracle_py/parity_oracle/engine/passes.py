@@ -28,7 +28,7 @@ class TappedTensor:
     # The modules that ended since the last offer, and the narrowest dtype used among them.
     span: list[str]
     dtype: torch.dtype
-    # The most products that one of those modules adds up.
+    # The most terms that one of those modules adds up: a linear layer's inputs, or attention's keys.
     longest_sum: int
     # The tensor as the model holds it.
     whole: Tensor
@@ -109,7 +109,7 @@ class Pass:
         self._keeps_history = False
         self.span: list[str] = []
         self._narrowest = self._last_dtype = precision.dtype
-        self._longest_sum = 0
+        self._longest_sum = self._most_keys = 0
         self._is_quantised = False
 
     def run(self) -> None:
@@ -155,14 +155,14 @@ class Pass:
             self._note_dtype(self._last_dtype)
         sums = [fan_in(self.script.oracle.modules[path]) for path in self.span]
         # A layer's cache is offered after its output, and was computed within it.
-        self._longest_sum = max([self._longest_sum if self._is_state(tap) else 0, *sums])
+        self._longest_sum = max([self._longest_sum if self._is_state(tap) else 0, self._most_keys, *sums])
         offer = TappedTensor(
             tap, tap.view.show(reference), masked, self.span, tap.dtype or self._narrowest, self._longest_sum, reference
         )
         if isinstance(output, tuple):
             offer.handed_on = [one for one in output if isinstance(one, Tensor) and not one.is_floating_point()]
         offer.is_quantised, self._is_quantised = self._is_quantised, False
-        self.span, self._narrowest = [], self.precision.dtype
+        self.span, self._narrowest, self._most_keys = [], self.precision.dtype, 0
         self._last_dtype = offer.dtype
         # Other passes run while this one waits for its answer.
         states = self.script.oracle.states.read()
@@ -277,6 +277,8 @@ class Pass:
         roundings = self.mixed.roundings
         if kind == "attention":
             self._note_roundings(roundings.attention, roundings.queries)
+            if len(args) > 3 and args[2].ndim == 4:
+                self._most_keys = max(self._most_keys, args[2].shape[-2])
             return attend(roundings, function, args, kwargs)
         if kind != "cache":
             return function(*args, **kwargs)
