@@ -14,6 +14,8 @@ import honest_ports
 import sweep
 import tracing
 from helpers import PICTURES, assert_passes, breach, edit_json, stages
+from planted import scoring
+from planted.written import WRITTEN
 
 LAYER = "model.layers.1"
 
@@ -94,6 +96,17 @@ FAULTS = {
 @pytest.mark.parametrize("sentence", FAULTS)
 def test_a_cause_is_said_in_the_checkpoints_terms(judged, sentence):
     assert sentence in confirmed(judged(*FAULTS[sentence]), LAYER)["detail"]
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["mean over the tokens", "branches added", "residual added twice", "norm after the sum", "norms after RoPE"],
+)
+def test_a_slip_in_a_modules_own_code_is_named(title):
+    (fault,) = (fault for fault in WRITTEN if fault.title == title)
+    _, found = scoring.judge(fault.architecture, fault, 0, "f32")
+    assert found["cause"]["confirmed"]
+    assert re.search(fault.right_cause, found["cause"]["detail"])
 
 
 def test_ignored_rope_scaling_is_not_called_a_wrong_theta(parity, checkpoints, tmp_path):

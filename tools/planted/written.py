@@ -49,10 +49,22 @@ WRITTEN = [
         "swapped",
     ),
     Written(
-        "qwen2", "activation after the product", "mlp", GATED, "self.act_fn(self.gate_proj(x) * self.up_proj(x))", None
+        "qwen2",
+        "activation after the product",
+        "mlp",
+        GATED,
+        "self.act_fn(self.gate_proj(x) * self.up_proj(x))",
+        "after the multiplication",
     ),
     Written("mistral", "no gate", "mlp", GATED, "self.act_fn(self.gate_proj(x))", "leaves out the multiplication"),
-    Written("smollm3", "branches added", "mlp", GATED, "self.act_fn(self.gate_proj(x)) + self.up_proj(x)", None),
+    Written(
+        "smollm3",
+        "branches added",
+        "mlp",
+        GATED,
+        "self.act_fn(self.gate_proj(x)) + self.up_proj(x)",
+        "an addition for the multiplication",
+    ),
     Written("llama", "no residual around attention", "", RESIDUAL, "pass", "leaves out the addition|lacks its input"),
     Written(
         "qwen3",
@@ -62,7 +74,14 @@ WRITTEN = [
         "hidden_states = self.input_layernorm(residual) + hidden_states",
         "taken after `input_layernorm`",
     ),
-    Written("qwen2", "residual added twice", "", RESIDUAL, "hidden_states = 2 * residual + hidden_states", None),
+    Written(
+        "qwen2",
+        "residual added twice",
+        "",
+        RESIDUAL,
+        "hidden_states = 2 * residual + hidden_states",
+        "the residual .* is 2 times",
+    ),
     Written(
         "llama",
         "sum of squares for their mean",
@@ -151,5 +170,38 @@ WRITTEN = [
         "self.post_feedforward_layernorm(hidden_states)",
         "hidden_states",
         "post_feedforward_layernorm` is skipped",
+    ),
+    Written("llama", "mean over the tokens", NORM, ".mean(-1,", ".mean(-2,", "the mean over axis -2"),
+    Written(
+        "mixtral", "softmax over the tokens", "mlp.gate", "float(), dim=-1)", "float(), dim=0)", "softmax over axis -2"
+    ),
+    Written("qwen2", "root for its inverse", NORM, "torch.rsqrt", "torch.sqrt", "a division for the multiplication"),
+    Written(
+        "mamba2", "sigmoid for SiLU", "mixer.norm", "nn.functional.silu", "torch.sigmoid", "a sigmoid for the silu"
+    ),
+    Written(
+        "llama",
+        "norm after the sum",
+        "",
+        f"self.{NORM}(hidden_states)\n    hidden_states = self.mlp(hidden_states)\n    {RESIDUAL}",
+        f"self.{NORM}(residual + self.mlp(hidden_states))",
+        "out of turn, after the addition",
+    ),
+    Written(
+        "olmo2",
+        "norm before its branch",
+        "",
+        "self.mlp(hidden_states)\n    hidden_states = self.post_feedforward_layernorm(hidden_states)",
+        "self.mlp(self.post_feedforward_layernorm(hidden_states))",
+        "out of turn, before `mlp`",
+    ),
+    Written(
+        "qwen3",
+        "norms after RoPE",
+        ATTENTION,
+        ROTATION,
+        "[norm(turned) for norm, turned in zip((self.q_norm, self.k_norm), apply_rotary_pos_emb("
+        "*(one(hidden_states).view(hidden_shape).transpose(1, 2) for one in (self.q_proj, self.k_proj)), cos, sin))]",
+        "applied after RoPE",
     ),
 ]

@@ -1,6 +1,5 @@
 """Edits of each module that the stage ran: skipped, dropped, repeated, or too strong."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,6 +18,7 @@ from ...engine.watcher import first_tensor
 from .. import edits
 from ..context import Source, StageContext, alone_and_in_groups, has_weight, role_of, verb
 from ..hypothesis import Fit, Hypothesis, Rank
+from ..own_code import own_methods
 from .layers import epsilon_name
 
 GAINS = (0.25, 0.5, 0.5**0.5, 2**0.5, 2.0, 4.0)
@@ -174,15 +174,6 @@ def gains_before_a_bias(context: StageContext) -> Iterator[Fit]:
         sentence = f"the output of {context.spelt(paths)} is scaled before its bias: it is {{}} times the reference's"
         change = partial(edits.tensor_gain, context, paths, "weight")
         yield replace(gain_fit(context, paths), change=change, sentence=sentence.format)
-
-
-def own_methods(module: Any) -> dict[str, Any]:
-    """Those that the model's authors wrote, and not torch's or a library's base classes'."""
-    classes = [kind for kind in type(module).__mro__ if kind.__module__ == type(module).__module__]
-    if type(module).__module__.startswith("torch."):
-        return {}
-    found = {name: value for kind in reversed(classes) for name, value in vars(kind).items()}
-    return {name: value for name, value in found.items() if inspect.isfunction(value) and not name.startswith("__")}
 
 
 def methods(context: StageContext) -> Iterator[Hypothesis]:

@@ -1,176 +1,162 @@
-"""Edits of the arithmetic that a module's own code does: any one step of it may be left out."""
+"""Edits of the arithmetic that a module's own code does: a step is left out, mistaken or taken over another axis."""
 
-import inspect
-import linecache
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from ...engine.activations import ACTIVATIONS, Activation, is_activation
 from ...engine.change import Change
-from ...engine.precision import is_rotary
-from ...engine.replay import replay
-from ...engine.taps import selected
-from ...engine.watcher import first_tensor
 from ..context import StageContext, alone_and_in_groups, role_of, verb
-from ..hypothesis import Hypothesis, Rank, plain
-from .modules import own_methods
+from ..hypothesis import Fit, Hypothesis, Rank
+from ..own_code import OwnCode, SourceSite, Step, StepEdit
+from . import order
 
-# By torch's name, less any underscores.
-STEPS = {
-    **dict.fromkeys(("add", "iadd", "radd"), "addition"),
-    **dict.fromkeys(("sub", "isub"), "subtraction"),
-    **dict.fromkeys(("mul", "imul", "rmul"), "multiplication"),
-    **dict.fromkeys(("div", "idiv", "truediv", "itruediv"), "division"),
-    **{name: name for name in ("tanh", "sigmoid", "silu", "gelu", "relu", "softplus", "softmax", "exp", "sqrt")},
-    **{name: name for name in ("neg", "clamp", "normalize", "cumsum")},
+# The word that leads to a second operand.
+JOINTS = {"addition": "of", "subtraction": "of", "multiplication": "by", "division": "by"}
+REDUCTIONS = ("sum", "norm", "mean", "var")
+ALONG_AN_AXIS = ("softmax", "normalize", "cumsum", *REDUCTIONS)
+OPPOSITES: dict[str, tuple[str, Callable[[Tensor, Any], Tensor]]] = {
+    "addition": ("a subtraction", torch.sub),
+    "subtraction": ("an addition", torch.add),
+    "multiplication": ("a division", torch.div),
+    "division": ("a multiplication", torch.mul),
 }
-SUMS = ("sum", "norm")
+CURVES = ("tanh", "sigmoid", "silu", "gelu", "relu", "softplus")
+OTHER_CURVES = {**ACTIVATIONS, "tanh": Activation("tanh", torch.tanh)}
+RESIDUAL_GAINS = (0.5, 0.5**0.5, 2**0.5, 2.0)
 
 
 @dataclass(frozen=True)
-class SourceSite:
-    """One instruction of the modelling code."""
-
-    code: CodeType
-    offset: int
-    line: int
-
-    def text(self) -> str:
-        return linecache.getline(self.code.co_filename, self.line).strip()
-
-
-@dataclass(frozen=True)
-class Omission:
+class Slip:
     site: SourceSite
+    name: str
+    # The sentence's verb for several modules, and what follows it.
+    verb: str
     words: str
-    # Which operand goes on in place of the result.
-    kept: int
-    # What is lost, such as " of the output of `mlp`". It follows `words`.
-    lost: str = field(default="", compare=False)
+    edit: StepEdit = field(compare=False)
+    # Such as " of the output of `mlp`,". It follows `words`.
+    operand: str = field(default="", compare=False)
+    ending: str = ""
 
 
-class _Stepping(TorchFunctionMode):
-    def __init__(
-        self, files: set[str], step: Callable[[SourceSite, str, Callable[[], Any], tuple[Any, ...]], Any]
-    ) -> None:
-        super().__init__()
-        self._files, self._step = files, step
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        run, name = partial(func, *args, **kwargs or {}), getattr(func, "__name__", "").strip("_")
-        if name not in STEPS and name not in SUMS:
-            return run()
-        frame: Any = sys._getframe(1)
-        while frame and frame.f_globals.get("__name__", "").startswith("torch."):
-            frame = frame.f_back
-        if not frame or frame.f_code.co_filename not in self._files:
-            return run()
-        return self._step(SourceSite(frame.f_code, frame.f_lasti, frame.f_lineno), name, run, args)
+def _operand_words(step: Step, at: int) -> str:
+    name = step.operands[at].name if at < len(step.operands) else None
+    return f" {JOINTS.get(step.kind, 'of')} {name}," if name else ""
 
 
-class _Operands:
-    """Says what an operand is, since a porter does not know the names in transformers' code."""
-
-    def __init__(self, context: StageContext) -> None:
-        self._context = context
-        # By address. The tensors are held so that no other gets it.
-        self._known: dict[int, tuple[Tensor, str]] = {}
-
-    def note(self, side: str, path: str, tensor: Tensor | None) -> None:
-        if path and type(tensor) is Tensor:
-            self._known.setdefault(tensor.data_ptr(), (tensor, f"the {side} of {self._context.spelt([path])}"))
-
-    def _name(self, operand: Any, path: str) -> str | None:
-        module = self._context.modules[path]
-        if isinstance(operand, int | float):
-            names = [name for name, value in vars(module).items() if type(value) is type(operand) and value == operand]
-            return f"`{names[0]}` ({plain(operand)})" if len(names) == 1 else plain(operand)
-        if not isinstance(operand, Tensor):
-            return None
-        if type(operand) is Tensor and operand.data_ptr() in self._known:
-            return self._known[operand.data_ptr()][1]
-        held = [*dict.items(module._parameters), *dict.items(module._buffers)]
-        names = [name for name, weight in held if weight is not None and weight.shape == operand.shape]
-        return f"`{names[0]}`" if len(names) == 1 else None
-
-    def lost(self, step: str, other: Any, kept: Tensor, path: str) -> str:
-        joint = {"addition": "of", "subtraction": "of", "multiplication": "by", "division": "by"}.get(step)
-        name = self._name(other if joint else kept, path)
-        return f" {joint or 'of'} {name}," if name else ""
+def _keeping(kept: int, _function: Any, *operands: Any, **_: Any) -> Any:
+    return operands[kept].clone()
 
 
-def _omissions(context: StageContext, paths: list[str], files: set[str]) -> dict[Omission, list[str]]:
-    """Each with the modules whose own code has it."""
-    found: dict[Omission, dict[str, None]] = {}
-    running: list[str] = []
-    sums: list[Any] = []
-    operands = _Operands(context)
-
-    def note(site: SourceSite, name: str, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-        result = run()
-        if name in SUMS:
-            sums[:] = [result]
-        elif running[-1] in paths and isinstance(result, Tensor) and result.is_floating_point():
-            words = STEPS[name]
-            if words == "division" and sums and getattr(args[1], "shape", None) == sums[0].shape:
-                words = "division that normalises"
-            for kept, operand in enumerate(args[: 2 if words in ("addition", "multiplication") else 1]):
-                if isinstance(operand, Tensor) and operand.shape == result.shape and operand.is_floating_point():
-                    lost = operands.lost(words, args[1 - kept] if len(args) > 1 else None, operand, running[-1])
-                    found.setdefault(Omission(site, words, kept, lost), {})[running[-1]] = None
-        return result
-
-    def entered(path: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        running.append(path)
-        operands.note("input", path, first_tensor(args, kwargs))
-        try:
-            with _Stepping(files, note) if len(running) == 1 else nullcontext():
-                output = forward(*args, **kwargs)
-            operands.note("output", path, selected(output, "output"))
-            return output
-        finally:
-            running.pop()
-
-    replay(context.session, Change({path: partial(entered, path) for path in context.modules}), is_truth=False)
-    return {omission: list(holders) for omission, holders in found.items()}
+def _omissions(step: Step, last_sum: Step | None) -> Iterator[Slip]:
+    normalises = step.kind == "division" and last_sum and step.operands[-1].shape == last_sum.shape
+    words = f"out the {step.kind}{' that normalises' if normalises else ''}"
+    for kept, operand in enumerate(step.operands[: 2 if step.kind in ("addition", "multiplication") else 1]):
+        if operand.shape == step.shape and step.kind not in REDUCTIONS:
+            lost = _operand_words(step, 1 - kept if step.kind in JOINTS else 0)
+            ending = ", and keeps only its right side" if kept else ""
+            yield Slip(step.site, "step-skipped", "leave", words, partial(_keeping, kept), lost, ending)
 
 
-def _omitting(omission: Omission, files: set[str], forward: Any, *args: Any, **kwargs: Any) -> Any:
-    def step(site: SourceSite, name: str, run: Callable[[], Any], operands: tuple[Any, ...]) -> Any:
-        return operands[omission.kept].clone() if site == omission.site else run()
-
-    with _Stepping(files, step):
-        return forward(*args, **kwargs)
+def _in_place_of(other: Callable[..., Tensor], count: int, _function: Any, *operands: Any, **_: Any) -> Tensor:
+    return other(*operands[:count])
 
 
-def _which(omission: Omission, omissions: Iterable[Omission]) -> str:
-    """A block has the same line for each of its residuals, and a line may have several products."""
-    reference = omission.site
-    twins = [other.site for other in omissions if other.words == omission.words and other.site.code is reference.code]
-    alike = list(dict.fromkeys(site for site in twins if site.text() == reference.text()))
-    return f" (number {alike.index(reference) + 1} of {len(alike)} such)" if len(alike) > 1 else ""
+def _mistakes(step: Step) -> Iterator[Slip]:
+    """A wrong number is a setting's or a gain's business, so only tensors are combined otherwise."""
+
+    def using(title: str, other: Callable[..., Tensor], count: int) -> Slip:
+        edit, words = partial(_in_place_of, other, count), f"{title} for the {step.kind}"
+        return Slip(step.site, "step-mistaken", "use", words, edit, _operand_words(step, count - 1))
+
+    shapes = [operand.shape for operand in step.operands]
+    if step.kind in OPPOSITES and len(shapes) == 2 and None not in shapes:
+        is_gate = step.kind == "multiplication" and shapes[0] == shapes[1]
+        yield using("an addition", torch.add, 2) if is_gate else using(*OPPOSITES[step.kind], 2)
+    for key, (title, curve) in OTHER_CURVES.items() if step.kind in CURVES else ():
+        # torch's `gelu` may be either kind.
+        if key != step.kind or key == "gelu":
+            yield using(title, curve, 1)
 
 
-def omitted_steps(context: StageContext) -> Iterator[Hypothesis]:
-    paths = [path for path in context.holders if not is_rotary(context.modules[path])]
-    methods = [method for path in paths for method in own_methods(context.modules[path]).values()]
-    files = {inspect.unwrap(method).__code__.co_filename for method in methods}
-    omissions = _omissions(context, paths, files)
-    for omission, holders in omissions.items():
-        side = ", and keeps only its right side" if omission.kept else ""
-        for chosen in alone_and_in_groups(holders, [role_of, lambda _: None]):
-            subject = f"{context.spelt(chosen) if any(chosen) else 'the model'} {verb(chosen, 'leaves', 'leave')}"
-            line = f"`{omission.site.text()}`{_which(omission, omissions)}{side}"
-            detail = f"{subject} out the {omission.words}{omission.lost} in {line}"
-            change = Change(dict.fromkeys(chosen, partial(_omitting, omission, files)))
-            yield Hypothesis("step-skipped", detail, change, Rank.WEIGHT)
+def _along(axis: int, function: Any, first: Tensor, *rest: Any, **kwargs: Any) -> Any:
+    if "dim" in kwargs:
+        return function(first, *rest, **kwargs | {"dim": axis})
+    return function(first, axis, *rest[1:], **kwargs)
 
 
-HYPOTHESES = [omitted_steps]
+def _spelt(context: StageContext, holders: list[str]) -> str:
+    return context.spelt(holders) if any(holders) else "the model"
+
+
+def _other_axes(step: Step) -> Iterator[Slip]:
+    """A reduction that drops its axis would change the shape of all that follows."""
+    shape = step.operands[0].shape if step.operands else None
+    if step.kind not in ALONG_AN_AXIS or not shape or len(shape) != len(step.shape) or not isinstance(step.axis, int):
+        return
+    own = step.axis % len(shape) - len(shape)
+    # Tokens and channels, or queries and keys, are the last two.
+    for axis in sorted({-2, -1} - {own}) if len(shape) > 1 else ():
+        words, ending = f"the {step.kind} over axis {axis}", f"; the reference takes axis {own}"
+        yield Slip(step.site, "step-axis", "take", words, partial(_along, axis), ending=ending)
+
+
+def _slips(context: StageContext, code: OwnCode) -> Iterator[Hypothesis]:
+    found: dict[Slip, dict[str, Step]] = {}
+    last_sum = None
+    for step in code.steps:
+        last_sum = step if step.kind in ("sum", "norm") else last_sum
+        slips = [*_omissions(step, last_sum), *_other_axes(step)]
+        # An activation that is a module has hypotheses of its own.
+        slips += [] if is_activation(context.modules[step.holder]) else _mistakes(step)
+        for slip in slips:
+            found.setdefault(slip, {})[step.holder] = step
+    for slip, steps in found.items():
+        for chosen in alone_and_in_groups([*steps], [role_of, lambda _: None]):
+            subject = f"{_spelt(context, chosen)} {verb(chosen, f'{slip.verb}s', slip.verb)}"
+            detail = f"{subject} {slip.words}{slip.operand} in {code.quoted(steps[chosen[0]])}{slip.ending}"
+            yield Hypothesis(slip.name, detail, code.change(chosen, {slip.site: slip.edit}), Rank.WEIGHT)
+
+
+def _with_gain(at: int, gain: float, _function: Any, *operands: Any, **_: Any) -> Any:
+    return operands[at] * gain + operands[1 - at]
+
+
+def _residual_gain(context: StageContext, code: OwnCode, holders: list[str], sums: list[tuple[Step, int]]) -> Fit:
+    def change(gain: float) -> Change:
+        return code.change(holders, {step.site: partial(_with_gain, at, gain) for step, at in sums})
+
+    def sentence(gain: str) -> str:
+        step, at = sums[0]
+        one = f"the residual in {code.quoted(step)}, which is {step.operands[at].name},"
+        return f"in {_spelt(context, holders)}, {'each residual' if sums[1:] else one} is {gain} times the reference's"
+
+    return Fit("residual", 1.0, change, sentence, RESIDUAL_GAINS, rank=Rank.WEIGHT, is_often_odd=True)
+
+
+def _residual_gains(context: StageContext, code: OwnCode) -> Iterator[Fit]:
+    """A branch's gain is its module's, but what the branch is added to has no module."""
+    sums: dict[str, dict[SourceSite, tuple[Step, int]]] = {}
+    for step in code.steps:
+        for at, operand in enumerate(step.operands if step.kind == "addition" and len(step.operands) == 2 else ()):
+            if operand.is_residual and operand.shape == step.shape == step.operands[1 - at].shape:
+                sums.setdefault(step.holder, {})[step.site] = (step, at)
+    for holders in alone_and_in_groups([*sums], [role_of]):
+        own = [*sums[holders[0]].values()]
+        for chosen in [*([one] for one in own), *([own] if len(own) > 1 else [])]:
+            yield _residual_gain(context, code, holders, chosen)
+
+
+def own_arithmetic(context: StageContext) -> Iterator[Hypothesis | Fit]:
+    """One source, since one run shows all that these need."""
+    code = OwnCode(context)
+    yield from _slips(context, code)
+    yield from _residual_gains(context, code)
+    yield from order.moved_modules(context, code)
+
+
+HYPOTHESES = [order.norms_and_rotation, own_arithmetic]

@@ -255,6 +255,7 @@ def other_positions(context: StageContext) -> Iterator[Hypothesis]:
         options["rope-direction", "RoPE turns the other way, as if positions were negative"] = lambda reference: (
             -reference
         )
+        options["rope-twice", "RoPE is applied twice, as if positions were double"] = lambda reference: 2 * reference
         first = _positions_of(context.watcher.first_rotations[path])
         if context.step > 0:
             options["position-restarted", "this step's positions start again at 0"] = lambda reference: (

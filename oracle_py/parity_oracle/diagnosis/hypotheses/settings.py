@@ -11,14 +11,14 @@ from ...engine.change import Change
 from .. import edits
 from ..context import StageContext, role_of
 from ..hypothesis import Fit, Hypothesis, Rank, plain
+from ..own_code import own_methods
 from .layers import epsilon_name
-from .modules import own_methods
 
 # Sizes decide shapes, so a port with a wrong one would not run. The rest do nothing in inference.
 NO_SETTING = re.compile(
     r"^_|(size|dim|dims|heads|features|channels|idx|index|_id|groups?|width|rank|len|length|cached|layers|positions)$"
     r"|^(training|gradient_checkpointing|use_cache|return_dict|is_causal|inplace|(num|n)_\w*experts|num_patches)$"
-    r"|^output_|drop|jitter|loss|^is_|^has_|_size_|(patches|tokens)_per_"
+    r"|^(nf|n_layer)$|^output_|drop|jitter|loss|^is_|^has_|_size_|(patches|tokens)_per_"
 )
 # Large enough to limit nothing, and still finite in f16.
 NO_LIMIT = 6e4
