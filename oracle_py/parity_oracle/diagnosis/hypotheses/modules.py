@@ -108,7 +108,8 @@ def residual_after_its_norm(context: StageContext) -> Iterator[Hypothesis]:
     for branch, output in outputs.items():
         given = first_tensor(context.calls[branch].args, context.calls[branch].kwargs)
         norm = norm_of.get((branch.rpartition(".")[0], id(given)))
-        if norm and norm != branch and output.shape == outputs[norm].shape:
+        is_a_branch = branch != norm and not is_activation(context.modules[branch])
+        if norm and is_a_branch and output.shape == outputs[norm].shape:
             fed[branch] = norm
     for branches in alone_and_in_groups([*fed], [role_of, lambda _: None]):
         norms = context.spelt([fed[branch] for branch in branches])

@@ -1,7 +1,6 @@
 """Edits of the arithmetic that a module's own code does: a step is left out, mistaken or taken over another axis."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,12 +11,13 @@ from ...engine.activations import ACTIVATIONS, Activation, is_activation
 from ...engine.change import Change
 from ..context import StageContext, alone_and_in_groups, role_of, verb
 from ..hypothesis import Fit, Hypothesis, Rank
-from ..own_code import OwnCode, SourceSite, Step, StepEdit
-from . import order
+from ..own_code import ARITHMETIC, OwnCode, Slip, SourceSite, Step, with_arguments
+from . import layouts, order, spatial
 
 # The word that leads to a second operand.
 JOINTS = {"addition": "of", "subtraction": "of", "multiplication": "by", "division": "by"}
 REDUCTIONS = ("sum", "norm", "mean", "var")
+OMISSIBLE = set(ARITHMETIC.values()) - set(REDUCTIONS)
 ALONG_AN_AXIS = ("softmax", "normalize", "cumsum", *REDUCTIONS)
 OPPOSITES: dict[str, tuple[str, Callable[[Tensor, Any], Tensor]]] = {
     "addition": ("a subtraction", torch.sub),
@@ -28,19 +28,6 @@ OPPOSITES: dict[str, tuple[str, Callable[[Tensor, Any], Tensor]]] = {
 CURVES = ("tanh", "sigmoid", "silu", "gelu", "relu", "softplus")
 OTHER_CURVES = {**ACTIVATIONS, "tanh": Activation("tanh", torch.tanh)}
 RESIDUAL_GAINS = (0.5, 0.5**0.5, 2**0.5, 2.0)
-
-
-@dataclass(frozen=True)
-class Slip:
-    site: SourceSite
-    name: str
-    # The sentence's verb for several modules, and what follows it.
-    verb: str
-    words: str
-    edit: StepEdit = field(compare=False)
-    # Such as " of the output of `mlp`,". It follows `words`.
-    operand: str = field(default="", compare=False)
-    ending: str = ""
 
 
 def _operand_words(step: Step, at: int) -> str:
@@ -56,7 +43,7 @@ def _omissions(step: Step, last_sum: Step | None) -> Iterator[Slip]:
     normalises = step.kind == "division" and last_sum and step.operands[-1].shape == last_sum.shape
     words = f"out the {step.kind}{' that normalises' if normalises else ''}"
     for kept, operand in enumerate(step.operands[: 2 if step.kind in ("addition", "multiplication") else 1]):
-        if operand.shape == step.shape and step.kind not in REDUCTIONS:
+        if operand.shape == step.shape and step.kind in OMISSIBLE:
             lost = _operand_words(step, 1 - kept if step.kind in JOINTS else 0)
             ending = ", and keeps only its right side" if kept else ""
             yield Slip(step.site, "step-skipped", "leave", words, partial(_keeping, kept), lost, ending)
@@ -83,26 +70,20 @@ def _mistakes(step: Step) -> Iterator[Slip]:
             yield using(title, curve, 1)
 
 
-def _along(axis: int, function: Any, first: Tensor, *rest: Any, **kwargs: Any) -> Any:
-    if "dim" in kwargs:
-        return function(first, *rest, **kwargs | {"dim": axis})
-    return function(first, axis, *rest[1:], **kwargs)
-
-
 def _spelt(context: StageContext, holders: list[str]) -> str:
     return context.spelt(holders) if any(holders) else "the model"
 
 
 def _other_axes(step: Step) -> Iterator[Slip]:
     """A reduction that drops its axis would change the shape of all that follows."""
-    shape = step.operands[0].shape if step.operands else None
-    if step.kind not in ALONG_AN_AXIS or not shape or len(shape) != len(step.shape) or not isinstance(step.axis, int):
+    shape, own = step.operands[0].shape, step.arguments.get("dim")
+    if step.kind not in ALONG_AN_AXIS or not shape or len(shape) != len(step.shape) or not isinstance(own, int):
         return
-    own = step.axis % len(shape) - len(shape)
+    own = own % len(shape) - len(shape)
     # Tokens and channels, or queries and keys, are the last two.
     for axis in sorted({-2, -1} - {own}) if len(shape) > 1 else ():
-        words, ending = f"the {step.kind} over axis {axis}", f"; the reference takes axis {own}"
-        yield Slip(step.site, "step-axis", "take", words, partial(_along, axis), ending=ending)
+        words, edit = f"the {step.kind} over axis {axis}", partial(with_arguments, {"dim": axis})
+        yield Slip(step.site, "step-axis", "take", words, edit, ending=f"; the reference takes axis {own}")
 
 
 def _slips(context: StageContext, code: OwnCode) -> Iterator[Hypothesis]:
@@ -110,7 +91,7 @@ def _slips(context: StageContext, code: OwnCode) -> Iterator[Hypothesis]:
     last_sum = None
     for step in code.steps:
         last_sum = step if step.kind in ("sum", "norm") else last_sum
-        slips = [*_omissions(step, last_sum), *_other_axes(step)]
+        slips = [*_omissions(step, last_sum), *_other_axes(step), *layouts.slips(step), *spatial.slips(step)]
         # An activation that is a module has hypotheses of its own.
         slips += [] if is_activation(context.modules[step.holder]) else _mistakes(step)
         for slip in slips:
@@ -118,7 +99,7 @@ def _slips(context: StageContext, code: OwnCode) -> Iterator[Hypothesis]:
     for slip, steps in found.items():
         for chosen in alone_and_in_groups([*steps], [role_of, lambda _: None]):
             subject = f"{_spelt(context, chosen)} {verb(chosen, f'{slip.verb}s', slip.verb)}"
-            detail = f"{subject} {slip.words}{slip.operand} in {code.quoted(steps[chosen[0]])}{slip.ending}"
+            detail = f"{subject} {slip.words}{(slip.operand + code.where(steps[chosen[0]])).rstrip(',')}{slip.ending}"
             yield Hypothesis(slip.name, detail, code.change(chosen, {slip.site: slip.edit}), Rank.WEIGHT)
 
 
@@ -132,7 +113,7 @@ def _residual_gain(context: StageContext, code: OwnCode, holders: list[str], sum
 
     def sentence(gain: str) -> str:
         step, at = sums[0]
-        one = f"the residual in {code.quoted(step)}, which is {step.operands[at].name},"
+        one = f"the residual{code.where(step)}, which is {step.operands[at].name},"
         return f"in {_spelt(context, holders)}, {'each residual' if sums[1:] else one} is {gain} times the reference's"
 
     return Fit("residual", 1.0, change, sentence, RESIDUAL_GAINS, rank=Rank.WEIGHT, is_often_odd=True)
@@ -151,7 +132,7 @@ def _residual_gains(context: StageContext, code: OwnCode) -> Iterator[Fit]:
             yield _residual_gain(context, code, holders, chosen)
 
 
-def own_arithmetic(context: StageContext) -> Iterator[Hypothesis | Fit]:
+def own_steps(context: StageContext) -> Iterator[Hypothesis | Fit]:
     """One source, since one run shows all that these need."""
     code = OwnCode(context)
     yield from _slips(context, code)
@@ -159,4 +140,4 @@ def own_arithmetic(context: StageContext) -> Iterator[Hypothesis | Fit]:
     yield from order.moved_modules(context, code)
 
 
-HYPOTHESES = [order.norms_and_rotation, own_arithmetic]
+HYPOTHESES = [order.norms_and_rotation, own_steps]

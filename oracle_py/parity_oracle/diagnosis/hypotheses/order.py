@@ -13,7 +13,7 @@ from ...engine.watcher import first_tensor
 from .. import edits
 from ..context import StageContext, alone_and_in_groups, role_of
 from ..hypothesis import Hypothesis, Rank
-from ..own_code import ChildCall, OwnCode, Step
+from ..own_code import ARITHMETIC, ChildCall, OwnCode, Step
 from .layers import epsilon_name
 
 # Among the calls and steps of its block whose shape it can take, a module may be so many places late.
@@ -59,6 +59,7 @@ def _target(context: StageContext, code: OwnCode, own: ChildCall, delay: int) ->
         return shape == own.shape or (shape is not None and is_activation(context.modules[own.path]))
 
     events = [event for event in code.events if event.holder == own.holder]
+    events = [event for event in events if isinstance(event, ChildCall) or event.kind in ARITHMETIC.values()]
     at = events.index(own)
     if delay > 0:
         near = [event for event in events[at + 1 :] if suits(event.shape)]
@@ -71,7 +72,7 @@ def _move(context: StageContext, code: OwnCode, path: str, target: Step | ChildC
     """With the words for its new place."""
     moved = _Moved(context, path)
     if isinstance(target, Step):
-        words = f"after the {target.kind} in {code.quoted(target)}"
+        words = f"after the {target.kind}{code.where(target)}"
         there = code.change(
             [target.holder], {target.site: lambda step, *args, **kwargs: moved.apply(step(*args, **kwargs))}
         )

@@ -122,7 +122,8 @@ def _edits(setting: Setting) -> Iterator[Hypothesis | Fit]:
     for value in [] if is_count else ignoring(setting.key):
         if value != reference and (value != 0 or not re.search("scal|temperature|theta", setting.key)):
             taken = f" (taken as {plain(value)})" if value in (0, 1) else ""
-            yield edit(f"{title} is ignored{taken}; the reference has {plain(reference)}", value)
+            state = f"ignored{taken}" if reference or value != 1 else "1"
+            yield edit(f"{title} is {state}; the reference has {plain(reference)}", value)
     for value in dict.fromkeys(value for value in others if value != reference and value > 0):
         yield edit(f"{title} is {plain(value)}; the reference has {plain(reference)}", value)
     if not is_count and reference > 0:

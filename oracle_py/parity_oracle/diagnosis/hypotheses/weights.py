@@ -66,6 +66,21 @@ def _stepped(count: int, reference: Tensor) -> Tensor:
     return reference if steps is None else reference + count * steps
 
 
+def _read_channels_last(kernel: Tensor) -> Tensor:
+    return kernel.reshape(kernel.movedim(1, -1).shape).movedim(-1, 1)
+
+
+def _read_channels_first(kernel: Tensor) -> Tensor:
+    return kernel.movedim(1, -1).reshape(kernel.shape)
+
+
+KERNEL_LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "flipped along each axis of the kernel": lambda kernel: kernel.flip(tuple(range(2, kernel.ndim))),
+    "stored with the input channels before the kernel's axes, but read with them last": _read_channels_last,
+    "stored with the input channels last, but read with them before the kernel's axes": _read_channels_first,
+}
+
+
 def _edits() -> Iterator[Edit]:
     yield Edit("weight-offset", "1 too high", lambda reference: reference + 1, _is_vector)
     yield Edit("weight-offset", "1 too low", lambda reference: reference - 1, _is_vector)
@@ -103,6 +118,8 @@ def _edits() -> Iterator[Edit]:
         lambda reference: reference.reshape(reference.mT.shape).mT,
         lambda reference: reference.ndim > 1 and reference.shape[-1] != reference.shape[-2],
     )
+    for words, apply in KERNEL_LAYOUTS.items():
+        yield Edit("weight-layout", words, apply, lambda reference: reference.ndim > 3 and reference.shape[-1] > 1)
     for axis, along in enumerate(["", " within each matrix", " along the last axis"]):
         suits = partial(_has_halves, axis)
         yield Edit("weight-layout", f"read with the halves swapped{along}", partial(_swapped_halves, axis), suits)
