@@ -176,3 +176,18 @@ def test_check_takes_a_diffusers_transformer():
     port.transformer_blocks[1].attn1.to_v.bias.data.zero_()
     with pytest.raises(AssertionError, match=r"(?s)transformer_blocks\.1.*bias of `attn1\.to_v` is missing"):
         package.check(recorded(port, latents, **others), reference)
+
+
+def test_a_variable_that_the_reference_sets_goes_through_paritys_lock_to_its_children(judge, net, tmp_path):
+    """Python's own `putenv` would free the variables while a thread of parity's reads them."""
+    checks = """
+import os, posix, subprocess, pytest
+assert os.putenv is not posix.putenv and os.unsetenv is not posix.unsetenv
+os.environ["SET"], os.environ["UNSET"] = "é", "x"
+del os.environ["UNSET"]
+assert subprocess.check_output("echo $SET$UNSET", shell=True) == "é\\n".encode()
+for name in ("", "a=b", "a\\0"):
+    pytest.raises(ValueError, os.putenv, name, "x")
+"""
+    (tmp_path / "net.py").write_text(SOURCE + checks)
+    assert_passes(judge(recorded(net, PICTURE)))

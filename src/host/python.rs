@@ -1,10 +1,9 @@
 //! Which Python environment holds the oracle and IREE's compiler.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use super::children;
 use crate::error::{Error, Result};
@@ -13,25 +12,6 @@ use crate::error::{Error, Result};
 pub type Versions = BTreeMap<String, String>;
 
 static RUNNING: OnceLock<PathBuf> = OnceLock::new();
-static COPIED_VARIABLES: Mutex<Option<Vec<(OsString, OsString)>>> = Mutex::new(None);
-
-/// While this lives, children get a copy of the environment variables. Python's imports call
-/// `setenv`, which frees the list that a child starting on another thread would be reading.
-pub struct CopiedVariables(());
-
-impl CopiedVariables {
-    pub fn take() -> Self {
-        let mut copy = COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner);
-        copy.get_or_insert_with(|| std::env::vars_os().collect());
-        Self(())
-    }
-}
-
-impl Drop for CopiedVariables {
-    fn drop(&mut self) {
-        *COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner) = None;
-    }
-}
 
 /// Python's own patch level, and a build's suffix such as `+cpu`, differ between equal set-ups.
 pub fn comparable(versions: &Versions) -> Versions {
@@ -62,13 +42,10 @@ pub fn install_hint(python: &Path, requirement: &str) -> String {
     format!("Run `{} -m pip install {requirement}`.", python.display())
 }
 
-/// A child process that ends with parity, and is safe to start while Python is importing on another thread.
+/// A child process that ends with parity.
 pub fn command(program: &Path) -> Command {
     let mut command = Command::new(program);
     children::end_with_parity(&mut command);
-    if let Some(copy) = COPIED_VARIABLES.lock().unwrap_or_else(PoisonError::into_inner).clone() {
-        command.env_clear().envs(copy);
-    }
     command
 }
 

@@ -32,12 +32,17 @@ pub fn initialise(executable: &Path) -> Result<()> {
         return Err(Error::Environment(message));
     }
     let path = CString::new(executable.as_os_str().as_bytes()).unwrap_or_default();
+    let mut early = MaybeUninit::<ffi::PyPreConfig>::uninit();
     let mut config = MaybeUninit::<ffi::PyConfig>::uninit();
-    // SAFETY: this is CPython's documented embedding sequence. `PyConfig_InitPythonConfig` fills
-    // the whole struct before any field is touched, `path` outlives the call that copies it, and
+    // SAFETY: this is CPython's documented embedding sequence. Each `InitPythonConfig` fills
+    // its whole struct before any field is touched, `path` outlives the call that copies it, and
     // `STARTED` lets one thread in, once. The lock is released so that any thread may attach.
     let started = unsafe {
-        let config = config.as_mut_ptr();
+        let (early, config) = (early.as_mut_ptr(), config.as_mut_ptr());
+        ffi::PyPreConfig_InitPythonConfig(early);
+        // That would set a variable behind Rust's lock. The C locale gets UTF-8 without it.
+        (*early).coerce_c_locale = 0;
+        ffi::Py_PreInitialize(early);
         ffi::PyConfig_InitPythonConfig(config);
         (*config).install_signal_handlers = 0;
         (*config).parse_argv = 0;

@@ -7,6 +7,7 @@ use include_dir::{Dir, include_dir};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use super::variables;
 use crate::files::{digest, folders};
 
 static SOURCES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/oracle_py/parity_oracle");
@@ -37,6 +38,7 @@ fn bytecode(importer: &Bound<'_, PyModule>, sources: &Sources) -> PyResult<Vec<u
 }
 
 pub fn import_root(py: Python<'_>, with_transformers: bool) -> PyResult<Bound<'_, PyAny>> {
+    variables::share_the_lock(py)?;
     let mut sources = Sources::new();
     add_sources(&SOURCES, &mut sources);
     let importer = PyModule::from_code(py, &CString::new(IMPORTER)?, c"importer.py", c"parity_importer")?;

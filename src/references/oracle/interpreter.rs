@@ -58,9 +58,8 @@ impl Interpreter {
 
     /// The imports take seconds, so a run starts them first and prepares the port meanwhile.
     pub fn start_in_background() {
-        let variables = python::CopiedVariables::take();
         // Imports recurse deeply. If the thread cannot start, the first use does the work.
-        let _ = std::thread::Builder::new().stack_size(32 << 20).spawn(|| drop((Self::get(), variables)));
+        let _ = std::thread::Builder::new().stack_size(32 << 20).spawn(|| drop(Self::get()));
     }
 
     pub fn is_ready() -> bool {

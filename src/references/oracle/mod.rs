@@ -13,6 +13,7 @@ mod messages;
 mod model;
 mod served;
 mod traced;
+mod variables;
 
 pub use cluster::Cluster;
 pub use family::FamilyOracle;
