@@ -26,9 +26,24 @@ parity *arguments: build
     @exec "{{ justfile_directory() }}/target/release/parity" "$@"
 
 # Lints, types and all tests
-test: lint build _browser _vulkan-if-possible _llama-cpp-if-possible unit-tests recorder-only
-    pytest -n 2 --dist worksteal -rfEs
+test: _prepare _run-tests
     target/release/parity gate
+
+# Downloads wait on the network, and much of a Rust test's build uses one core.
+[parallel]
+_prepare: _lint-and-build _install-programs
+
+_lint-and-build: lint build
+
+_install-programs: _browser _vulkan-if-possible _llama-cpp-if-possible
+
+[parallel]
+_run-tests: _rust-tests _command-tests
+
+_rust-tests: unit-tests recorder-only
+
+_command-tests:
+    pytest -n 2 --dist worksteal -rfEs
 
 # rustfmt, clippy, ruff and mypy
 lint: (_cargo "clippy" "--release" "--locked" "--all-targets" "--" "-D" "warnings")
