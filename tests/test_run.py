@@ -145,6 +145,7 @@ def test_a_fixed_gate_that_the_reference_misses_itself_is_called_unreachable(par
 def test_an_honest_layer_at_4000_tokens_is_far_below_its_limit(parity):
     result = parity("run", *shallow("youtu"), "--prompt", "0123456789" * 400, "--max-new-tokens", 2, "--keep-tensors")
     assert_passes(result)
+    assert all(one["ratio"] < 0.75 * one["limit"] for one in stages(result)["text.layer.1"]["statistics"])
     # HF's f32 angles lift the rotated key's floor above the latent's. A truth that kept them would show no gap.
     latent, rotated = (stages(result)[f"kv.0.{part}"]["noise_floor"] for part in ("key", "value"))
     assert rotated > 3 * latent

@@ -88,7 +88,7 @@ WRITTEN = [
         NORM,
         ".mean(-1, keepdim=True)",
         ".sum(-1, keepdim=True)",
-        "module-gain",
+        "module-gain|a sum for the mean",
     ),
     Written(
         "qwen3",
