@@ -104,6 +104,16 @@ def test_one_flip_of_a_router_is_no_evidence_for_a_cause():
     assert not words or re.search("^the output is wrong only in|the input of `self_attn.q_proj`", words)
 
 
+@pytest.mark.parametrize(
+    ("name", "draw", "expected"),
+    [("llama4_text", 16217, "sharded two ways"), ("modernbert", 16261, "the last 4 of .* `mlp.Wo`")],
+)
+def test_the_simplest_of_the_rules_that_fit_is_given(name, draw, expected):
+    """One has rows that go to other experts. The other's tail is also a list of an earlier matrix's outputs."""
+    _, found = scoring.judge(name, partial(placed.draw, draw), 16180, "f32", shape=(placed.SEQUENCES, 36))
+    assert re.search(expected, found["where"] or found["cause"]["detail"])
+
+
 def test_noise_gets_no_place(judged):
     def add_noise(port):
         port.get_submodule(LAYER).mlp.register_forward_hook(lambda _, args, out: out + 0.1 * torch.randn_like(out))

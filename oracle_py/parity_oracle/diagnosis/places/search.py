@@ -161,9 +161,11 @@ class PlaceSearch:
                     yield []
 
     def _patch(self, fields: list[Field]) -> Iterator[Ideas]:
-        for field in [field for field in fields if field.shape in GAINS][:PATCHED]:
-            patch = patch_of(field, self._metric.element_noise)
-            if patch and patch.words not in self._trials.tried:
+        """A range comes before a list, which may be the same fault seen from another site."""
+        best = [field for field in fields if field.shape in GAINS][:PATCHED]
+        patches = [(field, patch) for field in best if (patch := patch_of(field, self._metric.element_noise))]
+        for field, patch in sorted(patches, key=lambda pair: pair[1].is_a_list):
+            if patch.words not in self._trials.tried:
                 yield from self._trials.spread(patch, PROMISING_LIST if patch.is_a_list else PROMISING)
                 yield from self._blocks_of_the_matrix(field, patch)
 

@@ -10,6 +10,7 @@ from ..context import StageContext
 from . import rules
 from .fields import Field, LowRankField, Shape
 from .joint import Joint
+from .objective import REROUTED
 from .sites import Kind
 
 # A number is taken as not zero from this many times its variance.
@@ -38,13 +39,15 @@ def _extent(field: Field, axis: int, variance: float, rule_for: Callable[[Tensor
 
 
 def _fewest_parts(field: Field, variance: float) -> int:
+    """A row that went to other experts has wild numbers, so the rows that fit worst are left out."""
     numbers, reach, parts = field.numbers, field.reach, field.size[1]
+    effects = (reach * numbers.square()).sum(1)
+    spared = int(REROUTED * (effects > SIGNIFICANT * variance * parts).sum())
     for count in (count for count in range(1, parts) if parts % count == 0):
         grouped, weights = (one.unflatten(1, (count, -1)) for one in (numbers, reach))
         means = (grouped * weights).sum(2, keepdim=True) / weights.sum(2, keepdim=True).clamp(min=1e-30)
-        if (weights * (grouped - means).square()).sum() <= LEFT_OUT * (
-            reach * numbers**2
-        ).sum() + 2 * variance * field.count:
+        unexplained, rows = (weights * (grouped - means).square()).sum((1, 2)).sort(descending=True)
+        if unexplained[spared:].sum() <= LEFT_OUT * effects[rows[spared:]].sum() + 2 * variance * field.count:
             return count
     return parts
 
