@@ -153,7 +153,7 @@ WRITTEN = [
         "",
         "residual + hidden_states * self",
         "hidden_states + residual * self",
-        None,
+        "the residual .* is 0.3 times",
     ),
     Written(
         "mixtral",
