@@ -155,9 +155,10 @@ class Pass:
             self._note_dtype(self._last_dtype)
         sums = [fan_in(self.script.oracle.modules[path]) for path in self.span]
         # A layer's cache is offered after its output, and was computed within it.
-        self._longest_sum = max([self._longest_sum if self._is_state(tap) else 0, self._most_keys, *sums])
+        self._longest_sum = max([self._longest_sum if self._is_state(tap) else 0, *sums])
+        longest_sum = max(self._longest_sum, self._most_keys)
         offer = TappedTensor(
-            tap, tap.view.show(reference), masked, self.span, tap.dtype or self._narrowest, self._longest_sum, reference
+            tap, tap.view.show(reference), masked, self.span, tap.dtype or self._narrowest, longest_sum, reference
         )
         if isinstance(output, tuple):
             offer.handed_on = [one for one in output if isinstance(one, Tensor) and not one.is_floating_point()]
